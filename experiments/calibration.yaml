@@ -1,10 +1,14 @@
 # One point below saturation and one at it, short enough to run a dozen times: benchmarks/calibration.py
 stages: [serving]
-repeats: 5
+repeats: 10
+tolerance:
+  throughput: 0.10  # a batch on llama.cpp waits for the host, whose pace moves by 4% between repeats
+engine:
+  max_model_len: 1280
 serving:
-  input_len: 128
-  output_len: 64
+  output_len: 16
 
 points:
-  - {serving.concurrency: 1, serving.requests: 4, serving.warmup: 2}
-  - {serving.concurrency: 8, serving.requests: 24, serving.warmup: 8}
+  # A long prompt, so that one pause of the host is a small share of the time to the first token.
+  - {serving.concurrency: 1, serving.input_len: 1024, serving.requests: 4, serving.warmup: 2}
+  - {serving.concurrency: 8, serving.input_len: 128, serving.requests: 24, serving.warmup: 8}
