@@ -20,6 +20,7 @@ from gratbench.runner.compose import compose_jobs
 from gratbench.runner.execute import execute
 from gratbench.runner.overrides import read_overrides
 from gratbench.runner.plan import Plan, make_plan
+from gratbench.runner.remaining import remaining
 from gratbench.runner.sweep import Sweep
 
 VERDICTS = ("same", "inconclusive", "improved", "regressed", "failed", "unmatched")
@@ -33,8 +34,8 @@ class Silent:
 def measure(plan: Plan, folder: Path, overrides: list[str], tolerance: api.Tolerance) -> api.Results:
     sweep = Sweep.propose(str(folder), overrides)
     sweep.tolerance = tolerance
-    sweep.create()
-    execute(plan, sweep, Silent(), lambda *_: None)
+    sweep.folder.mkdir(parents=True)
+    execute(remaining(plan.groups, sweep), sweep, Silent(), lambda *_: None)
     sweep.save(finished=True)
     return api.load(folder)
 

@@ -4,5 +4,6 @@ defaults:
   - model: qwen3-8b
   - precision: bf16
   - engine: vllm
+  - launcher: direct
   - profile: auto
   - _self_

@@ -1,6 +1,7 @@
-"""The two ways in which things go wrong."""
+"""The ways in which things go wrong."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
@@ -16,8 +17,16 @@ class JobFailed(Exception):
         self.log_tail = log_tail
 
 
+class Interrupted(KeyboardInterrupt):
+    """With a message that says how far the sweep came."""
+
+
 def first_line(error: BaseException) -> str:
     return next(filter(None, map(str.strip, str(error).splitlines())), type(error).__name__)
+
+
+def disk_is_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

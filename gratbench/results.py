@@ -11,6 +11,7 @@ import msgspec
 from gratbench.config.baseline import ToleranceConfig
 from gratbench.config.quality import SelectionConfig
 from gratbench.errors import BadInput, first_line
+from gratbench.files import write_atomically
 from gratbench.record import SCHEMA, Record
 
 _RESULTS = Path("results")
@@ -36,7 +37,7 @@ class Results:
 
 
 @dataclass(frozen=True)
-class _Summary:
+class Summary:
     sweep: str
     arguments: list[str]
     finished: bool
@@ -49,29 +50,24 @@ class _Summary:
 
 def mark_latest(folder: Path) -> None:
     with contextlib.suppress(OSError):  # the working folder may be read-only
-        _RESULTS.mkdir(exist_ok=True)
         here = Path.cwd()
-        _LATEST.write_bytes(bytes(folder.relative_to(here) if folder.is_relative_to(here) else folder))
+        write_atomically(_LATEST, bytes(folder.relative_to(here) if folder.is_relative_to(here) else folder))
 
 
 def load_results(folder: str | Path | None = None) -> Results:
     """By default, of the sweep that was last started in the working folder."""
-    folder = _latest() if folder is None else Path(folder).expanduser()
-    if not (folder / "sweep.json").is_file():
-        inside = sorted(folder.glob("*/sweep.json"))
-        hint = f"name one sweep, such as {inside[-1].parent}" if inside else "it has no sweep.json"
-        raise BadInput(f"{folder} is not a sweep's folder: {hint}")
-    summary: _Summary = _read(folder / "sweep.json", _Summary)
-    found = {path.parent: _read(path, Record) for path in folder.glob("*/result.json")}
+    folder = sweep_folder(folder)
+    summary, found = read_summary(folder), read_records(folder)
     if not found:
         raise BadInput(f"{folder} holds no Records")
     folders = {record.fingerprint: path for path, record in found.items()}
-    for fingerprint in summary.records.keys() - folders.keys():
+    # While a sweep is unfinished, a job that is being tried again has no Record.
+    for fingerprint in summary.records.keys() - folders.keys() if summary.finished else ():
         raise BadInput(f"{folder / summary.records[fingerprint] / 'result.json'} is missing")
     return Results(
         summary.sweep,
         folder,
-        sorted(found.values(), key=lambda record: record.started),
+        list(found.values()),
         folders,
         summary.arguments,
         summary.finished,
@@ -80,6 +76,42 @@ def load_results(folder: str | Path | None = None) -> Results:
         summary.comparison,
         summary.terms,
     )
+
+
+def sweep_folder(named: str | Path | None) -> Path:
+    folder = _latest() if named is None else Path(named).expanduser()
+    if not (folder / "sweep.json").is_file():
+        inside = sorted(folder.glob("*/sweep.json"))
+        hint = f"name one sweep, such as {inside[-1].parent}" if inside else "it has no sweep.json"
+        raise BadInput(f"{folder} is not a sweep's folder: {hint}")
+    return folder
+
+
+def read_summary(folder: Path) -> Summary:
+    summary: Summary = _read(folder / "sweep.json", Summary)
+    return summary
+
+
+def read_records(folder: Path) -> dict[Path, Record]:
+    """The latest Record of each job, by its folder."""
+    found = {}
+    for path in folder.glob("*/result.json"):
+        try:
+            found[path.parent] = _read(path, Record)
+        except BadInput:
+            if path.exists():  # or else a running job has just set it aside
+                raise
+    return in_plan_order(found)
+
+
+def earlier_attempts(job_folder: Path) -> list[Record]:
+    found = (_read(path, Record) for path in job_folder.glob("attempt-*.json"))
+    return sorted(found, key=lambda record: record.attempt)
+
+
+def in_plan_order(records: dict[Path, Record]) -> dict[Path, Record]:
+    """A job's folder begins with its number."""
+    return dict(sorted(records.items(), key=lambda item: (item[0].name.find("-"), item[0].name)))
 
 
 def _latest() -> Path:

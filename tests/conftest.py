@@ -10,6 +10,7 @@ import pytest
 from fake_server import FakeServer
 from hypothesis import settings
 from metronome import Metronome, build_metronome
+from stand_in import stand_in_engine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -67,6 +68,12 @@ def tiny_architecture(smol_files, tmp_path_factory):
     config = json.loads((smol_files / "config.json").read_text()) | sizes | heads
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+@pytest.fixture
+def engine(tmp_path, tiny_architecture, monkeypatch):
+    monkeypatch.setenv("FAKE_STARTS", str(tmp_path / "starts"))
+    return stand_in_engine(tmp_path, tiny_architecture)
 
 
 @pytest.fixture

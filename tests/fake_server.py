@@ -2,11 +2,13 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 
 def event(payload):
@@ -107,18 +109,26 @@ class FakeServer(ThreadingHTTPServer):
 def _as_engine(argv):
     """Like vLLM it has a child, here outside its process group. Each start is a line in FAKE_STARTS."""
     core = subprocess.Popen(["sleep", "600"], start_new_session=True)
-    with open(os.environ["FAKE_STARTS"], "a") as starts:  # noqa: PTH123
-        print(json.dumps({"argv": argv, "pids": [os.getpid(), core.pid]}), file=starts)
+    starts = Path(os.environ["FAKE_STARTS"])
+    with starts.open("a") as file:
+        print(json.dumps({"argv": argv, "pids": [os.getpid(), core.pid]}), file=file)
     if "--die" in argv:
         sys.exit(f"ValueError: No available memory for the cache blocks {os.environ.get('HF_TOKEN', '')}")
 
     def script(handler, body, number):
-        if body["max_tokens"] == 13:
+        fragile = "--fragile" in argv and starts.with_name("fragile").exists()
+        if body["max_tokens"] == 13 or (fragile and body["max_tokens"] == 3):
             os._exit(9)
+        if body["max_tokens"] == 14 or ("--stall-first" in argv and number == 1):
+            print("hanging")
+            time.sleep(600)
         whole_reply(handler, body, number)
 
+    port = int(argv[argv.index("--port") + 1])
+    if "--lose-first-port" in argv and len(starts.read_text().splitlines()) == 1:
+        _squatter = socket.create_server(("127.0.0.1", port))
     pages = {} if "--never-ready" in argv else {"/health": "", "/version": '{"version": "0.0.fake"}'}
-    FakeServer(script, pages, port=int(argv[argv.index("--port") + 1])).serve_forever()
+    FakeServer(script, pages, port=port).serve_forever()
 
 
 if __name__ == "__main__":

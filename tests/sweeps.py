@@ -94,7 +94,8 @@ def save(folder, *records, finished=True):
     sweep = Sweep.propose(str(folder), [])
     sweep.id = f"sweep-{folder.name}"
     folder.mkdir(parents=True)
-    for one in records:
-        sweep.add(one, sweep.job_folder(one.name))
+    for number, one in enumerate(records, 1):
+        sweep.job_folder(number, one.name).mkdir()
+        sweep.add(one, sweep.job_folder(number, one.name))
     sweep.save(finished)
     return load_results(folder)

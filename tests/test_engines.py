@@ -1,49 +1,8 @@
 """An engine's life: real processes that stand in for vLLM."""
 
 import json
-import os
-import signal
-import subprocess
-import sys
-import time
-from pathlib import Path
 
-import psutil
-import pytest
-
-
-@pytest.fixture
-def engine(tmp_path, tiny_architecture, monkeypatch):
-    program, model = tmp_path / "vllm", tmp_path / "model"
-    program.write_text(
-        f'#!/bin/sh\nexec "{sys.executable}" "{Path(__file__).with_name("fake_server.py")}" "$@"\n'
-    )
-    program.chmod(0o755)
-    model.mkdir()
-    for file in tiny_architecture.iterdir():
-        (model / file.name).symlink_to(file)
-    header = json.dumps({"w": {"dtype": "F32", "shape": [2**14, 2**15], "data_offsets": [0, 2**31]}}).encode()
-    (model / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
-    monkeypatch.setenv("FAKE_STARTS", str(tmp_path / "starts"))
-    load = ["serving.warmup=0", "serving.requests=2", "serving.output_len=2", "repeats=1"]
-    return ["stages=[serving]", "engine=vllm", f"engine.executable={program}", f"model.id={model}", *load]
-
-
-def starts():
-    path = Path(os.environ["FAKE_STARTS"])
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
-
-
-def survivors():
-    return [pid for start in starts() for pid in start["pids"] if psutil.pid_exists(pid)]
-
-
-def wait_until(condition):
-    for _ in range(600):
-        if condition():
-            return
-        time.sleep(0.05)
-    pytest.fail("it never happened")
+from stand_in import starts, survivors
 
 
 def test_one_start_serves_every_point_on_loopback_and_leaves_nothing(gratbench, engine):
@@ -96,16 +55,21 @@ def test_an_engine_that_dies_under_load_is_started_again_for_the_next_point(grat
     assert not survivors()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_no_signal_leaves_a_process_behind(command, engine, number):
-    argv, folder = command(*engine, "-m", "serving.output_len=2,1000")
-    with subprocess.Popen(
-        argv, cwd=folder.parent, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
-    ) as sweep:
-        wait_until(lambda: list(folder.glob("002-*/worker.log")))
-        descendants = psutil.Process(sweep.pid).children(recursive=True)
-        sweep.send_signal(number)
-        assert b"Traceback" not in sweep.stderr.read()
-    wait_until(lambda: not survivors())
-    assert not psutil.wait_procs(descendants, timeout=20)[1]
-    assert [json.loads(path.read_text())["stage"] for path in folder.glob("*/result.json")] == ["serving"]
+def test_an_engine_that_hangs_costs_one_time_out_and_is_started_again(gratbench, engine):
+    load = ["serving.requests=3", "serving.concurrency=1", "serving.timeout_s=1"]
+    hung, next_point = gratbench(*engine, *load, "-m", "serving.output_len=14,2").records
+    assert hung["reason"].startswith("the engine hung") and hung["log_tail"] == "hanging"
+    assert (next_point["metrics"]["completed"]["value"], next_point["details"]["engine_starts"]) == (3, 2)
+    assert "had been restarted" in " ".join(next_point["warnings"]) and not survivors()
+
+
+def test_one_stalled_request_among_others_is_no_hang(gratbench, engine):
+    load = ["serving.requests=8", "serving.concurrency=2", "serving.timeout_s=1", "serving.output_len=5"]
+    run = gratbench(*engine, *load, "engine.args=[--stall-first]")
+    assert (run.values["completed"], run.values["failed"], len(starts())) == (7, 1, 1)
+
+
+def test_an_engine_whose_port_was_taken_gets_another(gratbench, engine):
+    run = gratbench(*engine, "engine.args=[--lose-first-port]")
+    assert run.code == 0 and "was taken, so the engine got another" in run.warnings
+    assert len(starts()) == 2 and not survivors()

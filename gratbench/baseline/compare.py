@@ -6,11 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import msgspec
+
 from gratbench.baseline.gates import gated_metrics
 from gratbench.baseline.matching import Partners, config_differences, environment_differences
 from gratbench.baseline.pin import Point
 from gratbench.baseline.store import Baseline
 from gratbench.config.baseline import ToleranceConfig
+from gratbench.errors import BadInput
 from gratbench.metrics import SPECS
 from gratbench.results import Results
 from gratbench.verdicts.regression import Interval, Judged, Outcome, judge, judge_exact, plain_change
@@ -163,3 +166,11 @@ def _differences(matched: Sequence[tuple[Point, Point]]) -> list[Difference]:
                 new = Difference(kind, key, before, after, [])
                 found.setdefault(json.dumps([kind, key, before, after]), new).points.append(point.name)
     return list(found.values())
+
+
+def stored_comparison(results: Results) -> Comparison | None:
+    """The one that the sweep's own run made."""
+    try:
+        return msgspec.convert(results.comparison, Comparison) if results.comparison else None
+    except msgspec.ValidationError as error:
+        raise BadInput(f"{results.folder / 'sweep.json'}: comparison: {error}") from None

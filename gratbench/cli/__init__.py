@@ -9,7 +9,7 @@ import sys
 from gratbench.errors import BadInput, JobFailed
 from gratbench.redact import redact
 
-COMMANDS = ("compare", "fit", "pin", "report", "rerun", "select", "ui")
+COMMANDS = ("compare", "fit", "pin", "report", "rerun", "resume", "select", "sync", "ui")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -25,6 +25,6 @@ def main(argv: list[str] | None = None) -> int:
     except (BadInput, JobFailed) as error:
         print(f"gratbench: {' '.join(redact(str(error)).splitlines())}", file=sys.stderr)
         return 2 if isinstance(error, BadInput) else 1
-    except KeyboardInterrupt:
-        print("gratbench: interrupted", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        print(f"gratbench: {str(interrupt) or 'interrupted'}", file=sys.stderr)
         return 130

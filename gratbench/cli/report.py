@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-import msgspec
-
-from gratbench.baseline.compare import Comparison, compare
+from gratbench.baseline.compare import Comparison, compare, stored_comparison
 from gratbench.baseline.store import Baseline, configured_baseline
 from gratbench.cli.arguments import Parser
 from gratbench.config.baseline import AUTO
@@ -61,10 +59,7 @@ def write_report(
 
 def _comparison(results: Results, baseline: Baseline | None, named: bool) -> Comparison | None:
     if results.comparison and not named:
-        try:
-            return msgspec.convert(results.comparison, Comparison)
-        except msgspec.ValidationError as error:
-            raise BadInput(f"{results.folder / 'sweep.json'}: comparison: {error}") from None
+        return stored_comparison(results)
     if baseline and baseline.pin.sweep != results.id:
         return compare(results, baseline, results.tolerance)
     return None

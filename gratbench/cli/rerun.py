@@ -4,7 +4,7 @@ from pathlib import Path
 
 from gratbench.baseline.store import CANONICAL, load_baseline
 from gratbench.cli.arguments import Parser
-from gratbench.cli.run import run_sweep
+from gratbench.cli.sweeping import start_sweep
 from gratbench.errors import BadInput
 from gratbench.runner.compose import compose_experiments
 from gratbench.runner.overrides import read_overrides
@@ -29,4 +29,4 @@ def main(argv: list[str]) -> int:
     local_paths = [path.expanduser().absolute() for path in args.local]
     experiment = pinned_experiment(load_baseline(args.baseline).pin, local_paths, given)
     configs = compose_experiments([experiment], {"baseline": [args.baseline]} | given)
-    return run_sweep(configs, ["rerun", *argv], args.plan)
+    return start_sweep(configs, ["rerun", *argv], args.plan)

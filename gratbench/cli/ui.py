@@ -11,7 +11,7 @@ from gratbench.cli.arguments import Parser
 from gratbench.errors import BadInput
 from gratbench.load.target import Target
 from gratbench.processes.child import Child
-from gratbench.views.mlflow import LOCAL_STORE, tracking_uri
+from gratbench.views.mlflow_store import LOCAL_STORE, tracking_uri
 
 
 def main(argv: list[str]) -> int:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gratbench.config.baseline import AUTO, ReportConfig, ToleranceConfig
+from gratbench.config.launcher import LauncherConfig
 from gratbench.config.quality import QualityConfig, SelectionConfig
 from gratbench.config.rules import one_of, positive, rule, within
 from gratbench.config.serving import MOST_TOKENS, CapacityConfig, ServingConfig
@@ -79,3 +80,4 @@ class Config:
     report: ReportConfig = field(default_factory=ReportConfig)
     output_dir: str | None = None
     mlflow: MlflowConfig = field(default_factory=MlflowConfig)
+    launcher: LauncherConfig = field(default_factory=LauncherConfig)

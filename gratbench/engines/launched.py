@@ -1,6 +1,7 @@
 """An engine that we start on a free loopback port, await and stop."""
 
 import os
+import re
 import shutil
 import socket
 import sys
@@ -15,7 +16,7 @@ from typing import ClassVar
 from gratbench.config import ModelConfig
 from gratbench.engines.base import Engine
 from gratbench.engines.server import Server
-from gratbench.errors import BadInput
+from gratbench.errors import BadInput, JobFailed
 from gratbench.load.target import Target
 from gratbench.metrics.spec import GIB, Readings, Unknown
 from gratbench.models.checkpoint import checkpoint, revision_of
@@ -29,6 +30,8 @@ from gratbench.sizing.checkpoint import checkpoint_precision
 
 LOOPBACK = "127.0.0.1"
 _OUR_FLAGS = ("--host", "--port")
+_PORT_TAKEN = re.compile(r"address already in use|couldn't bind", re.IGNORECASE)
+_PORT_TRIES = 3
 _QUANTIZED_AT_LOAD = ("fp8", "nf4")
 _ONLY_FROM_CHECKPOINT = ("awq", "nvfp4")
 
@@ -146,19 +149,30 @@ class LaunchedEngine(Engine):
 
     @contextmanager
     def serve(self, log: Path, started: Callable[[int], None]) -> Iterator[Server]:
-        weights, target = self.weights(log), Target(LOOPBACK, free_port())
-        command = [*self.arguments(weights), "--host", LOOPBACK, "--port", str(target.port)]
-        command += self.variant.engine.args
-        began = time.monotonic()
-        with Child(command, log, device_env(self.variant.profile) | self.env) as child:
-            started(child.pid)
-            self._await_health(child, target)
-            start_s = time.monotonic() - began
-            server = self.describe(target, weights, child.output())
-            server.child = child
-            server.readings["engine_start_s"] = start_s
-            server.details["command"] = command
-            yield server
+        """A port that is free now may be taken by the time the engine binds it. It then gets another."""
+        weights, taken = self.weights(log), []
+        while True:
+            target = Target(LOOPBACK, free_port())
+            command = [*self.arguments(weights), "--host", LOOPBACK, "--port", str(target.port)]
+            command += self.variant.engine.args
+            began = time.monotonic()
+            with Child(command, log, device_env(self.variant.profile) | self.env) as child:
+                started(child.pid)
+                try:
+                    self._await_health(child, target)
+                except JobFailed:
+                    taken.append(target.port)
+                    if len(taken) < _PORT_TRIES and _PORT_TAKEN.search(child.output()):
+                        continue
+                    raise
+                start_s = time.monotonic() - began
+                server = self.describe(target, weights, child.output())
+                server.child = child
+                server.readings["engine_start_s"] = start_s
+                server.details["command"] = command
+                server.warnings += [f"port {port} was taken, so the engine got another" for port in taken]
+                yield server
+                return
 
     def _await_health(self, child: Child, target: Target) -> None:
         name, timeout_s = self.variant.engine.name, self.variant.engine.start_timeout_s

@@ -28,8 +28,9 @@ def cpu_name() -> str:
 
 
 def device_name(profile: str) -> str:
-    card = local_card() if profile == "gpu" else None
-    return card.name if card else cpu_name()
+    if profile == "cpu":
+        return cpu_name()
+    return card.name if (card := local_card()) else "GPU"  # on a cluster's login node
 
 
 def environment(on_card: bool) -> dict[str, Any]:

@@ -32,6 +32,10 @@ _GATHER_S, _GATHER_FROM_STREAMS = 0.0005, 64
 _BAD_HTTP = (httptools.HttpParserError, httptools.HttpParserUpgrade)
 
 
+class Silence(Exception):
+    """No request has had a token for a whole time-out."""
+
+
 class Client:
     def __init__(
         self,
@@ -41,6 +45,7 @@ class Client:
         timeout_s: float,
         reuse: bool,
         keep_answers: bool,
+        ends_on_silence: bool = False,
     ) -> None:
         """Each request is its bytes and the most tokens that it asks for."""
         self._requests, self._schedule, self._timeout_s = requests, schedule, timeout_s
@@ -49,7 +54,8 @@ class Client:
         self._awaiting: dict[int, Connection] = {}  # their first token
         self._streams: dict[int, Connection] = {}
         self._to_resend: deque[Exchange] = deque()
-        self._reuse = reuse
+        self._reuse, self._ends_on_silence = reuse, ends_on_silence
+        self._last_answer = 0.0
         self._ended = 0
         self._urgent_seen = self._streaming_seen = monotonic()
         self.backlog = Backlog(keep_answers)
@@ -242,6 +248,8 @@ class Client:
 
     def _conclude(self, exchange: Exchange, now: float) -> None:
         exchange.row.ended_s = now
+        if exchange.complete:
+            self._last_answer = now
         self._ended += 1
         self._schedule.release(now)
         self.backlog.add(exchange)
@@ -250,7 +258,8 @@ class Client:
         now = monotonic()
         stalled_before = min(self._urgent_seen, self._streaming_seen) - self._timeout_s
         self._pool.expire(stalled_before)
-        for connection in [*self._awaiting.values(), *self._streams.values()]:
+        in_flight, stalled = [*self._awaiting.values(), *self._streams.values()], False
+        for connection in in_flight:
             exchange = connection.exchange
             assert exchange
             if len(exchange.reply.pending) > _LONG_BACKLOG:
@@ -259,8 +268,12 @@ class Client:
                 continue
             connection.since = exchange.reply.last_event_time() or connection.since
             if connection.since < stalled_before:
-                exchange.broke = ("timeout", f"no token for {self._timeout_s:g} s")
+                exchange.broke, stalled = ("timeout", f"no token for {self._timeout_s:g} s"), True
             elif exchange.runaway:
                 exchange.broke = ("bad_stream", "the reply ran far past max_tokens")
             if exchange.broke:
                 self._end(connection, now, now)
+        if stalled and self._ends_on_silence and self._last_answer < stalled_before:
+            events = (c.exchange.reply.last_event_time() for c in self._streams.values() if c.exchange)
+            if not any(event and event >= stalled_before for event in events):
+                raise Silence

@@ -27,6 +27,10 @@ SPARE_FILES = 64
 _ENOUGH_FILES = 2**20
 
 
+class ServerSilent(Exception):
+    pass
+
+
 @dataclass(frozen=True)
 class Pass:
     started: float
@@ -54,6 +58,7 @@ class Sender:
     log: Path
     thinking: bool | None = None  # None leaves it to the chat template
     keep_answers: bool = False
+    ends_on_silence: bool = False  # or else each request that is left waits out its own time-out
 
     def send(self, prompts: Sequence[Prompt], offsets: list[float], progress: Progress) -> Pass:
         pass_salt = secrets.token_hex(8)
@@ -68,10 +73,13 @@ class Sender:
                 "timeout_s": self.serving.timeout_s,
                 "reuse": self.dialect.keeps_alive,
                 "keep_answers": self.keep_answers,
+                "ends_on_silence": self.ends_on_silence,
                 "rows_file": str(rows_file),
                 "gaps_file": str(gaps_file),
             }
             reply = call_worker("load", request, self.log, progress=progress)
+            if reply.get("silent"):
+                raise ServerSilent
             rows = msgspec.json.decode(rows_file.read_bytes(), type=list[Row])
             gaps_ms = np.fromfile(gaps_file, np.float32)
         for row, prompt in zip(rows, prompts, strict=True):

@@ -28,7 +28,7 @@ from gratbench.runner.profile import detect_profile
 
 _KEYS = [*flatten(asdict(Config())), "model.checkpoints"]
 _CHECKPOINT = "model.checkpoints."
-_SET_BY_GROUP = {"model": "model.id", "engine": "engine.name"}
+_SET_BY_GROUP = {"model": "model.id", "engine": "engine.name", "launcher": "launcher.name"}
 
 
 def compose_jobs(command_line: Axes) -> list[Config]:
@@ -41,9 +41,16 @@ def compose_jobs(command_line: Axes) -> list[Config]:
 def _experiment(name: str, given: Axes) -> Experiment:
     experiment = load_experiment(name)
     if experiment.on_cpu:
-        profiles = {detect_profile() if one == "auto" else str(one) for one in given.get("profile", ["auto"])}
+        profiles = {
+            _profile(str(one), *given.get("launcher", [])[:1]) for one in given.get("profile", ["auto"])
+        }
         return load_experiment(experiment.on_cpu) if profiles == {"cpu"} else experiment
     return experiment
+
+
+def _profile(asked: str, launcher: str = "direct") -> str:
+    """A login node has no card, and says nothing of the nodes that have."""
+    return asked if asked != "auto" else "gpu" if launcher == "slurm" else detect_profile()
 
 
 def compose_experiments(experiments: list[Experiment], given: Axes) -> list[Config]:
@@ -77,8 +84,8 @@ def _compose(choice: dict[str, Any]) -> Config:
     for group, option in groups.items():
         if option not in options(group):
             raise BadInput(f"{group}={option}: no such {group}; {suggestion(option, options(group))}")
-    if groups.get("profile", "auto") == "auto":
-        groups["profile"] = detect_profile()
+    launcher = values.get("launcher.name") or groups.get("launcher", "direct")
+    groups["profile"] = _profile(groups.get("profile", "auto"), launcher)
     tree = copy.deepcopy(_defaults(tuple(sorted(groups.items()))))
     if "model.id" in values:  # a preset's checkpoints are those of its own id
         own = canonical(str(values["model.id"]))
@@ -106,7 +113,12 @@ def _defaults(groups: tuple[tuple[str, str], ...]) -> DictConfig:
 
 def _set(tree: DictConfig, key: str, value: Any) -> None:
     if key.startswith(("hydra.", "hydra/")):
-        raise BadInput(f"{key}: gratbench runs the jobs itself; output_dir says where results go")
+        instead = (
+            "launcher=slurm sends them to a cluster"
+            if "launcher" in key
+            else "output_dir says where results go"
+        )
+        raise BadInput(f"{key}: gratbench runs the jobs itself; {instead}")
     if key not in _KEYS and not key.startswith(_CHECKPOINT):
         section = [known for known in _KEYS if known.startswith(f"{key}.")]
         hint = f"it is a section, with keys such as {section[0]}" if section else suggestion(key, _KEYS)

@@ -3,13 +3,12 @@
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from gratbench.engines.server import Server
-from gratbench.errors import BadInput, JobFailed, first_line
+from gratbench.errors import BadInput, JobFailed, disk_is_full, first_line
 from gratbench.hardware.machine import environment
 from gratbench.hardware.monitor import Monitor
 from gratbench.hardware.nvml import local_card
@@ -17,8 +16,11 @@ from gratbench.metrics import summarise
 from gratbench.metrics.spec import Unknown
 from gratbench.record import Record, digest, strict
 from gratbench.redact import redact
-from gratbench.runner.plan import Job, Plan
+from gratbench.runner.attempts import clear_for_attempt
+from gratbench.runner.plan import Job
+from gratbench.runner.shared_engine import SharedEngine
 from gratbench.runner.sweep import Sweep
+from gratbench.runner.unchanged import Changed, Conditions
 from gratbench.stages.base import Outcome
 from gratbench.stages.bench import Bench
 from gratbench.stages.on_engine import OnEngine
@@ -37,79 +39,81 @@ class Display(Protocol):
     def advance(self, share: float) -> None: ...
 
 
-def execute(plan: Plan, sweep: Sweep, display: Display, recorded: Callable[[Record, Path], None]) -> None:
-    for group in plan.groups:
-        stage = group[0].stage
-        local = not isinstance(stage, OnEngine) or stage.backend.is_local
-        card = local_card() if stage.profile == "gpu" and local else None
-        with Monitor(card) as monitor, _SharedEngine(group[0], sweep, monitor, display) as engine:
+def execute(
+    groups: list[list[Job]], sweep: Sweep, display: Display, recorded: Callable[[Record, Path], None]
+) -> None:
+    conditions = Conditions(sweep.records)
+    for group in groups:
+        card = local_card() if group[0].on_card else None
+        log = partial(sweep.engine_log, group[0].number, group[0].variant)
+        with Monitor(card) as monitor, SharedEngine(log, monitor.watch) as engine:
             for job in group:
-                bench = Bench(stage.profile, card, sweep.job_folder(job.name), monitor, display.advance)
-                record = _run(job, bench, engine, sweep.id, display)
-                sweep.add(record, bench.folder)
-                recorded(record, bench.folder)
+                clear_for_attempt(job.folder)
+                bench = Bench(job.stage.profile, card, job.folder, monitor, display.advance)
+                record = _run(job, bench, engine, sweep.id, display, conditions)
+                sweep.add(record, job.folder)
+                recorded(record, job.folder)
 
 
-class _SharedEngine(ExitStack):
-    """Started for a group's first job, and again only if it has died. A failed start is not tried twice."""
-
-    def __init__(self, job: Job, sweep: Sweep, monitor: Monitor, display: Display) -> None:
-        super().__init__()
-        self._variant, self._sweep, self._monitor, self._display = job.variant, sweep, monitor, display
-        self._server: Server | None = None
-        self._failure: JobFailed | None = None
-        self._starts = 0
-
-    def server(self, stage: OnEngine) -> Server:
-        if self._failure:
-            raise self._failure
-        if self._server is None or (self._server.child and self._server.child.wait(0) is not None):
-            self.close()
-            self._display.begin(f"fetching and starting {self._variant}")
-            log = self._sweep.engine_log(self._variant)
-            try:
-                self._server = self.enter_context(stage.backend.serve(log, self._monitor.watch))
-            except JobFailed as failure:
-                self._failure = failure
-                raise
-            self._starts += 1
-            self._server.details |= {"served_model": self._server.served_model, "engine_starts": self._starts}
-        return self._server
+def unrun_record(job: Job, sweep: Sweep, failure: JobFailed) -> Record:
+    """Saves the failure of a job whose own process could not."""
+    clear_for_attempt(job.folder)
+    result = {"status": "failed", "reason": str(failure), "log_tail": failure.log_tail}
+    record = _record(job, sweep.id, _facts(on_card=False), time.time(), 0.0, result)
+    sweep.add(record, job.folder)
+    return record
 
 
-def _run(job: Job, bench: Bench, engine: _SharedEngine, sweep_id: str, display: Display) -> Record:
+def _run(
+    job: Job, bench: Bench, engine: SharedEngine, sweep_id: str, display: Display, conditions: Conditions
+) -> Record:
     stage, started, began = job.stage, time.time(), time.monotonic()
-    facts: dict[str, Any] = environment(bench.card is not None) | {
-        "model_revision": None,
-        "engine_version": None,
-    }
+    facts = _facts(bench.card is not None)
     try:
         if job.doomed:
             raise job.doomed
         facts |= stage.inputs()
         if isinstance(stage, OnEngine):
+            display.begin(f"fetching and starting {job.variant}")
             bench.server = engine.server(stage)
             facts["engine_version"] = bench.server.version
+        conditions.require(stage, facts)
         display.begin(job.name)
         outcome = stage.run(bench)
         result = _measured(outcome, bench, stage.timed)
         facts |= outcome.environment | {
             "packages": facts["packages"] | outcome.environment.get("packages", {})
         }
+        conditions.require(stage, facts, outcome.details)  # only now for a worker's own packages
+    except Changed:
+        raise
     except (JobFailed, BadInput) as failure:
         result = _failed(str(failure), getattr(failure, "log_tail", None), bench, began)
-    except Exception as error:  # our own fault, or the disk's: the other jobs still deserve their turn
+    except Exception as error:  # our own fault: the other jobs still deserve their turn
+        if disk_is_full(error):
+            raise
         result = _failed(f"{type(error).__name__}: {first_line(error)}", traceback.format_exc(), bench, began)
+    return _record(job, sweep_id, facts, started, time.monotonic() - began, result)
+
+
+def _facts(on_card: bool) -> dict[str, Any]:
+    return environment(on_card) | {"model_revision": None, "engine_version": None}
+
+
+def _record(
+    job: Job, sweep_id: str, facts: dict[str, Any], started: float, duration_s: float, result: dict[str, Any]
+) -> Record:
     facts["unknown"] |= {key: why for key, why in _UNKNOWN_INPUTS.items() if facts.get(key, "") is None}
-    config = strict(asdict(stage))
+    config = strict(asdict(job.stage))
     return Record(
-        stage=stage.name,
+        stage=job.stage.name,
         name=job.name,
         sweep=sweep_id,
         variant=job.variant,
-        fingerprint=digest([stage.name, config, facts]),
+        fingerprint=digest([job.stage.name, config, facts]),
+        attempt=job.attempt,
         started=started,
-        duration_s=time.monotonic() - began,
+        duration_s=duration_s,
         config=config,
         environment=facts,
         **result,

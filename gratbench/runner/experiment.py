@@ -12,7 +12,7 @@ from gratbench.record import flatten
 from gratbench.runner.overrides import Axes, read_values
 
 _LARGEST_BYTES = 2**20
-_LIST_KEYS = ("stages", "engine.args")
+_LIST_KEYS = ("stages", "engine.args", "launcher.args")
 _GRID = "hydra.sweeper.params."
 
 

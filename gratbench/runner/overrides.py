@@ -10,7 +10,7 @@ from hydra.errors import HydraException
 from gratbench.errors import BadInput
 from gratbench.paths import CONF
 
-GROUPS = ("profile", "model", "precision", "engine")
+GROUPS = ("profile", "model", "precision", "engine", "launcher")
 MOST_JOBS = 10_000
 
 Axes = dict[str, list[Any]]

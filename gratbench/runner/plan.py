@@ -1,32 +1,52 @@
 """Turns configs into the jobs that will run: each once, in order, and all of them valid."""
 
+import shutil
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, is_dataclass, replace
+from pathlib import Path
+from typing import Self
 
 from gratbench.config import Config
 from gratbench.config.rules import check_rules
 from gratbench.errors import BadInput, JobFailed, suggestion
-from gratbench.record import digest, flatten
-from gratbench.runner.profile import require_torch_on_card
+from gratbench.record import Record, digest, flatten
+from gratbench.runner.profile import require_card
 from gratbench.stages.base import Stage
 from gratbench.stages.on_engine import OnEngine
 from gratbench.stages.registry import STAGES
 
 _NAMED = [stage.name for stage in STAGES if not stage.implied]
 _PHASES = ("bare", "engine", "after")
+_SWEEP_KEYS = ("output_dir", "mlflow", "launcher", "selection", "baseline", "tolerance", "report")
 
 
-@dataclass
+@dataclass(eq=False)
 class Job:
     stage: Stage
     variant: str = ""
     setting: str = ""
     doomed: JobFailed | None = None  # preparing it failed; it becomes a Record all the same
+    number: int = 0  # its place in the plan
+    folder: Path = field(default_factory=Path)
+    attempt: int = 1
 
     @property
     def name(self) -> str:
         return f"{self.stage.name} {self.variant} {self.setting}".strip()
+
+    @property
+    def on_card(self) -> bool:
+        local = not isinstance(self.stage, OnEngine) or self.stage.backend.is_local
+        return self.stage.profile == "gpu" and local
+
+    def ran(self, latest: Record | None) -> bool:
+        """Whether the latest Record in its folder is of this attempt."""
+        return latest is not None and latest.attempt >= self.attempt
+
+    def unprepared(self) -> Self:
+        """Without the tokenizers and data that its stage has cached, so that it can travel."""
+        return replace(self, stage=replace(self.stage))
 
 
 @dataclass
@@ -42,6 +62,7 @@ class Plan:
 
 def make_plan(configs: Sequence[Config]) -> Plan:
     """Checks in the order of their cost, so that a typing error is refused at once."""
+    _check_sweep_keys(configs)
     stages = list(
         {(stage.name, digest(asdict(stage))): stage for c in configs for stage in _stages(c)}.values()
     )
@@ -52,13 +73,14 @@ def make_plan(configs: Sequence[Config]) -> Plan:
     on_card = any(stage.profile == "gpu" and stage.uses_device for stage in stages)
     for stage in stages:
         stage.check()
-    if on_card:
-        require_torch_on_card()
+    if on_card and configs[0].launcher.name != "slurm":
+        require_card()
     stages = _possible(stages, [stage.needless() for stage in stages], plan)
     _refuse_relabelled_endpoints(stages)
     plan.groups = _grouped(stages)
     _name(plan.groups)
-    for job in plan.jobs:
+    for number, job in enumerate(plan.jobs, 1):
+        job.number = number
         try:
             plan.warnings += [f"{job.stage.name} {job.variant}: {warning}" for warning in job.stage.prepare()]
         except JobFailed as failure:
@@ -67,9 +89,18 @@ def make_plan(configs: Sequence[Config]) -> Plan:
     return plan
 
 
+def _check_sweep_keys(configs: Sequence[Config]) -> None:
+    for key in _SWEEP_KEYS:
+        value = getattr(configs[0], key)
+        if any(getattr(config, key) != value for config in configs):
+            raise BadInput(f"{key} belongs to the whole sweep, so it cannot be swept")
+        if is_dataclass(value):
+            check_rules(value, value, f"{key}.")
+    if configs[0].launcher.name == "slurm" and not all(map(shutil.which, ("sbatch", "srun", "squeue"))):
+        raise BadInput("launcher=slurm: sbatch, srun or squeue was not found; run this on a login node")
+
+
 def _stages(config: Config) -> list[Stage]:
-    check_rules(config.mlflow, config.mlflow, "mlflow.")
-    check_rules(config.selection, config.selection, "selection.")
     if not config.stages:
         raise BadInput(f"stages is empty: choose from {', '.join(_NAMED)}")
     for name in config.stages:

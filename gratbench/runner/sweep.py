@@ -3,19 +3,25 @@
 import re
 import secrets
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
+from filelock import FileLock, Timeout
+
 from gratbench.baseline.compare import Comparison
+from gratbench.config import Config
 from gratbench.config.baseline import ToleranceConfig
 from gratbench.config.quality import SelectionConfig
 from gratbench.errors import BadInput
 from gratbench.record import SCHEMA, Record, write_json
-from gratbench.results import mark_latest
-from gratbench.verdicts.gap import Explained, explain_sweep
+from gratbench.results import in_plan_order, mark_latest
+from gratbench.runner.stored_plan import store_plan
+from gratbench.verdicts.gap import explain_sweep
 from gratbench.verdicts.quality import variant_gates
-from gratbench.verdicts.selection import Sheet, selection_sheets, sheets_json
+from gratbench.verdicts.selection import selection_sheets, sheets_json
 
 
 @dataclass
@@ -24,8 +30,7 @@ class Sweep:
     folder: Path
     arguments: list[str]
     terms: SelectionConfig = field(default_factory=SelectionConfig)
-    records: list[Record] = field(default_factory=list)
-    paths: dict[str, str] = field(default_factory=dict)  # each fingerprint's folder
+    latest: dict[Path, Record] = field(default_factory=dict)  # each job folder's result.json
     mlflow_run: str | None = None
     tolerance: ToleranceConfig = field(default_factory=ToleranceConfig)
     comparison: Comparison | None = None
@@ -35,59 +40,79 @@ class Sweep:
         """Touches nothing yet."""
         sweep_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         folder = Path(output_dir or f"results/{sweep_id}").expanduser().absolute()
-        if (folder / "sweep.json").exists() or any(folder.glob("*/sweep.json")):
-            raise BadInput(f"output_dir={folder} already holds a sweep: name a new folder")
-        if any(folder.glob("*/result.json")):
-            raise BadInput(f"output_dir={folder} already holds Records: name a new folder")
+        _require_new(folder)
         return cls(sweep_id, folder, arguments)
 
-    def create(self) -> None:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            (self.folder / "sweep.json").touch(exist_ok=False)  # of two sweeps that race, one gets it
-        except OSError as error:
-            raise BadInput(f"output_dir={self.folder}: {error.strerror}") from None
-        self.save(finished=False)
-        mark_latest(self.folder)
+    @contextmanager
+    def created(self, configs: list[Config]) -> Iterator[None]:
+        """sweep.json comes last: a folder that has it can be resumed, and one that lacks it used again."""
+        with sole_writer(self.folder):
+            _require_new(self.folder)
+            try:
+                store_plan(self.folder, configs)
+                self.save(finished=False)
+            except OSError as error:
+                raise BadInput(f"output_dir={self.folder}: {error.strerror}") from None
+            mark_latest(self.folder)
+            yield
 
-    def job_folder(self, name: str) -> Path:
-        folder = self.folder / f"{len(self.records) + 1:03}-{_slug(name)}"
-        folder.mkdir()
-        return folder
+    @property
+    def records(self) -> list[Record]:
+        return list(in_plan_order(self.latest).values())
 
-    def engine_log(self, variant: str) -> Path:
+    def job_folder(self, number: int, name: str) -> Path:
+        return self.folder / f"{number:03}-{_slug(name)}"
+
+    def engine_log(self, number: int, variant: str) -> Path:
         (self.folder / "engines").mkdir(exist_ok=True)
-        return self.folder / "engines" / f"{len(self.records) + 1:03}-{_slug(variant)}.log"
+        return self.folder / "engines" / f"{number:03}-{_slug(variant)}.log"
 
     def add(self, record: Record, folder: Path) -> None:
         record.save(folder)
-        self.records.append(record)
-        self.paths[record.fingerprint] = folder.name
-
-    @property
-    def gaps(self) -> list[Explained]:
-        return explain_sweep(self.records)
-
-    @property
-    def sheets(self) -> list[Sheet]:
-        return selection_sheets(self.records, self.terms)
+        self.latest[folder] = record
 
     def save(self, finished: bool) -> None:
+        records = self.records
         summary = {
             "schema": SCHEMA,
             "sweep": self.id,
             "arguments": self.arguments,
             "finished": finished,
             "mlflow_run": self.mlflow_run,
-            "records": self.paths,
-            "quality": variant_gates(self.records),
+            "records": {record.fingerprint: folder.name for folder, record in self.latest.items()},
+            "quality": variant_gates(records),
             "terms": asdict(self.terms),
-            "selection": sheets_json(self.sheets),
-            "gaps": [asdict(explained) for explained in self.gaps],
+            "selection": sheets_json(selection_sheets(records, self.terms)),
+            "gaps": [asdict(explained) for explained in explain_sweep(records)],
             "tolerance": asdict(self.tolerance),
             "comparison": self.comparison and asdict(self.comparison),
         }
         write_json(self.folder / "sweep.json", summary)
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise BadInput(f"{folder} is in use: its sweep is still running") from None
+    except OSError as error:
+        raise BadInput(f"output_dir={folder}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _require_new(folder: Path) -> None:
+    if (folder / "sweep.json").exists():
+        raise BadInput(f"output_dir={folder} already holds a sweep: name a new folder, or `resume` it")
+    if any(folder.glob("*/sweep.json")):
+        raise BadInput(f"output_dir={folder} already holds a sweep: name a new folder")
+    if any(folder.glob("*/result.json")):
+        raise BadInput(f"output_dir={folder} already holds Records: name a new folder")
 
 
 def _slug(name: str) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from gratbench.config.serving import ServingConfig
-from gratbench.load.passes import Pass, Sender
+from gratbench.errors import JobFailed
+from gratbench.load.passes import Pass, Sender, ServerSilent
 from gratbench.load.prompt import Prompt
 from gratbench.load.workload import Workload
 from gratbench.models.tokenizer import Tokenizer
@@ -34,6 +35,7 @@ class Session:
             bench.log,
             thinking,
             keep_answers,
+            ends_on_silence=server.child is not None,
         )
 
     def warm_up(self, prompts: Sequence[Prompt]) -> None:
@@ -80,11 +82,25 @@ class Session:
             progress(share)
 
         while True:
-            sent = self._sender.send(prompts(), offsets, watchful)
+            try:
+                sent = self._sender.send(prompts(), offsets, watchful)
+            except ServerSilent:
+                raise self._end_hung_engine() from None
             self._require_alive(0 if len(sent.succeeded) == len(offsets) else 1)
             if not self._sender.drop_refused_fields(sent):
                 return sent
             self.server.dialect = self._sender.dialect
+
+    def _end_hung_engine(self) -> JobFailed:
+        """So that the next job starts another."""
+        child, timeout_s = self.server.child, self._sender.serving.timeout_s
+        assert child
+        log_tail = child.failure("").log_tail
+        child.stop()
+        return JobFailed(
+            f"the engine hung: no request had a token for serving.timeout_s={timeout_s:g}, so it was stopped",
+            log_tail,
+        )
 
     def _require_alive(self, patience_s: float) -> None:
         if (child := self.server.child) and child.wait(patience_s) is not None:

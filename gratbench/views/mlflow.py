@@ -1,121 +1,167 @@
-"""One parent run a sweep and one child a Record. MLflow's trouble never stops a measurement."""
+"""One parent run a sweep and one child a Record. Logging again adds only what the store lacks."""
 
-import logging
-import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
-from gratbench.errors import first_line
 from gratbench.record import Record, flatten
-from gratbench.redact import redact
-from gratbench.verdicts.gap import Explained
+from gratbench.results import earlier_attempts
+from gratbench.verdicts.gap import explain_sweep
 from gratbench.verdicts.quality import variant_gates
+from gratbench.views.mlflow_store import Warn, forgiven, open_client, store_lock
 from gratbench.views.quality_files import QUALITY_FILES
 
-LOCAL_STORE = "sqlite:///mlflow.db"  # where a bare `mlflow ui` looks
 _PARAMS_A_BATCH = 100
 _LONGEST_VALUE = 5000
 _CURVES = ("output_throughput", "mean_ttft_ms", "mean_tpot_ms")
 
 
-def tracking_uri() -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or LOCAL_STORE
-
-
-def open_client() -> Any:
-    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
-    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-    import mlflow  # takes seconds
-
-    logging.getLogger("mlflow").setLevel(logging.ERROR)
-    with _store_lock():
-        return mlflow.MlflowClient(tracking_uri())
-
-
-def _store_lock() -> AbstractContextManager[Any]:
-    """Processes that create a SQLite store at the same time corrupt it for good."""
-    return FileLock("mlflow.db.lock") if tracking_uri() == LOCAL_STORE else nullcontext()
-
-
-@contextmanager
-def forgiven(warn: Callable[[str], None]) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a store can fail in any of its drivers' ways
-        cause = re.sub(r"://[^/\s]*@", "://", redact(first_line(error)))[:200]
-        warn(f"MLflow could not be written ({cause}); the Records are whole")
+@dataclass
+class _Child:
+    id: str
+    tags: dict[str, str]
+    whole: bool  # a run is ended last, so one that was cut off is still RUNNING
 
 
 class MlflowView:
-    def __init__(
-        self, experiment: str, sweep: str, arguments: Sequence[str], warn: Callable[[str], None]
-    ) -> None:
-        self._warn = warn
-        self._children: dict[str, str] = {}
-        self._quality: list[Record] = []
-        self.run_id: str | None = None
-        with forgiven(self._warn):
-            self._open(experiment)
-            name = f"{time.strftime('%Y-%m-%d %H:%M')} {' '.join(_telling(arguments))}".strip()[:200]
-            tags = {"sweep": sweep, "stage": "sweep", "arguments": " ".join(arguments)[:_LONGEST_VALUE]}
-            self.run_id = self._client.create_run(self._experiment, run_name=name, tags=tags).info.run_id
+    """A store that has failed is left alone until `finish`: each try could cost a time-out."""
+
+    def __init__(self, experiment: str, sweep: str, arguments: Sequence[str], warn: Warn) -> None:
+        self._experiment_name, self._sweep, self._arguments, self._warn = experiment, sweep, arguments, warn
+        self._latest: dict[Path, Record] = {}
+        self._children: dict[tuple[str, int], _Child] = {}
+        self._warned = False
+        self.run_id: str | None = None  # None while the store cannot be written
+
+    def open(self, latest: Mapping[Path, Record]) -> None:
+        """Finds or makes the parent, and logs the Records that the sweep has so far."""
+        self._latest, self.run_id = dict(latest), None
+        self._attempt(self._open)
 
     def add(self, record: Record, folder: Path) -> None:
-        if self.run_id is None:
-            return
-        with forgiven(self._warn):
-            began_ms = int(1000 * record.started)
-            tags = _tags(record) | {"mlflow.parentRunId": self.run_id}
-            # A variant's quality is checked before its speed is measured, so the verdict is at hand.
-            self._quality += [record] if record.stage == "quality" else []
-            gate = variant_gates(self._quality).get(record.variant) if "engine" in record.config else None
-            tags = ({"verdict.quality": gate} if gate else {}) | tags
-            name = record.name[:230] + (" [QUALITY FAILED]" if tags.get("verdict.quality") == "fail" else "")
-            run = self._client.create_run(self._experiment, began_ms, tags, name).info.run_id
-            self._children[record.fingerprint] = run
-            self._log_params(run, flatten(record.config))
-            self._log_metrics(run, _figures(record))
-            self._client.log_artifacts(run, str(folder))
-            ended_ms = began_ms + int(1000 * record.duration_s)
-            self._client.set_terminated(run, "FINISHED" if record.status == "ok" else "FAILED", ended_ms)
+        self._latest[folder] = record
+        if self.run_id:
+            self._attempt(lambda: self._log_jobs([folder]))
 
-    def finish(self, records: Sequence[Record], gaps: Sequence[Explained], folder: Path, whole: bool) -> None:
+    def finish(self, folder: Path, whole: bool) -> None:
         if self.run_id is None:
-            return
-        with forgiven(self._warn):
-            for explained in gaps:
-                if run := self._children.get(explained.fingerprint):
-                    parts = asdict(explained.gap) if explained.gap else {}
-                    self._log_metrics(
-                        run, {f"gap.{k}": v for k, v in parts.items() if type(v) in (int, float)}
-                    )
-                    self._client.set_tag(run, "gap", explained.sentence)
-            self._log_curves(records)
-            passed = sum(record.passed for record in records)
-            self._log_metrics(self.run_id, {"jobs": len(records), "jobs_passed": passed})
-            for file in filter(Path.is_file, (folder / name for name in ("sweep.json", *QUALITY_FILES))):
-                self._client.log_artifact(self.run_id, str(file))
-            if (folder / "engines").is_dir():
-                self._client.log_artifacts(self.run_id, str(folder / "engines"), "engines")
-            status = "KILLED" if not whole else "FINISHED" if passed == len(records) else "FAILED"
-            self._client.set_terminated(self.run_id, status)
+            self.open(self._latest)
+        if self.run_id:
+            self._attempt(lambda: self._log_sweep(folder, whole))
 
-    def _open(self, name: str) -> None:
+    def _attempt(self, write: Callable[[], None]) -> None:
+        def failed(line: str) -> None:
+            if not self._warned:
+                self._warn(line)
+            self.run_id, self._warned = None, True
+
+        with forgiven(failed):
+            write()
+
+    def _open(self) -> None:
         self._client = open_client()
-        with _store_lock():
-            found = self._client.get_experiment_by_name(name)
+        with store_lock():
+            found = self._client.get_experiment_by_name(self._experiment_name)
             kind = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on traces
             self._experiment = (
-                found.experiment_id if found else self._client.create_experiment(name, tags=kind)
+                found.experiment_id
+                if found
+                else self._client.create_experiment(self._experiment_name, tags=kind)
             )
+        runs = list(self._runs_of_sweep())
+        parent = next((run for run in runs if run.data.tags["stage"] == "sweep"), None) or self._new_parent()
+        self._children = {
+            (tags["fingerprint"], int(tags.get("attempt", 1))): _Child(
+                run.info.run_id, tags, run.info.status != "RUNNING"
+            )
+            for run in runs
+            if "fingerprint" in (tags := run.data.tags)
+        }
+        self.run_id = parent.info.run_id
+        self._client.update_run(self.run_id, "RUNNING")
+        self._log_jobs(list(self._latest))
+
+    def _runs_of_sweep(self) -> Iterator[Any]:
+        wanted, token = "tags.sweep = '{}'".format(self._sweep.replace("'", "")), None
+        while True:
+            page = self._client.search_runs([self._experiment], wanted, page_token=token)
+            yield from page
+            if not (token := page.token):
+                return
+
+    def _new_parent(self) -> Any:
+        began = min((record.started for record in self._latest.values()), default=time.time())
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(began))
+        name = f"{when} {' '.join(_telling(self._arguments))}".strip()[:200]
+        tags = {"sweep": self._sweep, "stage": "sweep", "arguments": _text(" ".join(self._arguments))}
+        return self._client.create_run(self._experiment, int(1000 * began), tags, name)
+
+    def _log_jobs(self, folders: Sequence[Path]) -> None:
+        # A variant's quality is checked before its speed is measured, so the verdict is at hand.
+        gates = variant_gates(list(self._latest.values()))
+        for folder in folders:
+            for earlier in earlier_attempts(folder):
+                files = [folder / f"attempt-{earlier.attempt}{suffix}" for suffix in (".json", "")]
+                self._log_record(
+                    earlier, files, {"mlflow.runName": _name(earlier, f"attempt {earlier.attempt}")}
+                )
+            record = self._latest[folder]
+            gate = gates.get(record.variant) if "engine" in record.config else None
+            gate = _tags(record).get("verdict.quality", gate)
+            labels = {"mlflow.runName": _name(record, "QUALITY FAILED" if gate == "fail" else None)}
+            files = [
+                path for path in folder.iterdir() if path.is_file() and not path.name.startswith("attempt-")
+            ]
+            self._log_record(record, files, labels | ({"verdict.quality": gate} if gate else {}))
+
+    def _log_record(self, record: Record, files: list[Path], labels: dict[str, str]) -> None:
+        """`labels` are the tags that later Records can change."""
+        key, labels = (record.fingerprint, record.attempt), labels | {"mlflow.parentRunId": str(self.run_id)}
+        if key not in self._children:
+            tags = _tags(record) | labels
+            run = self._client.create_run(self._experiment, int(1000 * record.started), tags)
+            self._children[key] = _Child(run.info.run_id, tags, whole=False)
+        child = self._children[key]
+        for name, value in labels.items() - child.tags.items():
+            self._client.set_tag(child.id, name, value)
+        child.tags |= labels
+        if child.whole:
+            return
+        self._log_params(child.id, flatten(record.config))
+        self._log_metrics(child.id, _figures(record), record)
+        for path in filter(Path.exists, files):
+            self._client.log_artifact(child.id, str(path))
+        status = "FINISHED" if record.status == "ok" else "FAILED"
+        self._client.set_terminated(child.id, status, _ended_ms(record))
+        child.whole = True
+
+    def _log_sweep(self, folder: Path, whole: bool) -> None:
+        assert self.run_id
+        records = list(self._latest.values())
+        by_fingerprint = {record.fingerprint: record for record in records}
+        self._log_jobs(list(self._latest))
+        for explained in explain_sweep(records):
+            record = by_fingerprint[explained.fingerprint]
+            run = self._children[record.fingerprint, record.attempt].id
+            parts = asdict(explained.gap) if explained.gap else {}
+            self._log_metrics(
+                run, {f"gap.{k}": v for k, v in parts.items() if type(v) in (int, float)}, record
+            )
+            self._client.set_tag(run, "gap", explained.sentence)
+        self._log_curves(records)
+        passed = sum(record.passed for record in records)
+        if records:
+            last = max(records, key=_ended_ms)
+            self._log_metrics(self.run_id, {"jobs": len(records), "jobs_passed": passed}, last)
+        for path in filter(
+            Path.exists, (folder / name for name in ("sweep.json", *QUALITY_FILES, "engines"))
+        ):
+            self._client.log_artifact(self.run_id, str(path))
+        status = "KILLED" if not whole else "FINISHED" if passed == len(records) else "FAILED"
+        self._client.set_terminated(self.run_id, status)
 
     def _log_params(self, run: str, values: Mapping[str, Any]) -> None:
         from mlflow.entities import Param
@@ -124,13 +170,12 @@ class MlflowView:
         for start in range(0, len(params), _PARAMS_A_BATCH):
             self._client.log_batch(run, params=params[start : start + _PARAMS_A_BATCH])
 
-    def _log_metrics(self, run: str, values: Mapping[str, float], step: int = 0) -> None:
+    def _log_metrics(self, run: str, values: Mapping[str, float], source: Record, step: int = 0) -> None:
+        """At the Record's own time: the store drops a value that it has at that time and step."""
         from mlflow.entities import Metric
 
-        now_ms = int(1000 * time.time())
-        self._client.log_batch(
-            run, metrics=[Metric(key, value, now_ms, step) for key, value in values.items()]
-        )
+        metrics = [Metric(key, value, _ended_ms(source), step) for key, value in values.items()]
+        self._client.log_batch(run, metrics=metrics)
 
     def _log_curves(self, records: Sequence[Record]) -> None:
         """With the load as the step, so that the parent's own charts are the curves."""
@@ -148,7 +193,15 @@ class MlflowView:
                     values = {
                         f"{folder}/{m} by {axis}": v for m in _CURVES if (v := point.value(m)) is not None
                     }
-                    self._log_metrics(self.run_id, values, int(point.config["serving"][axis]))
+                    self._log_metrics(self.run_id, values, point, int(point.config["serving"][axis]))
+
+
+def _name(record: Record, mark: str | None) -> str:
+    return record.name[:230] + (f" [{mark}]" if mark else "")
+
+
+def _ended_ms(record: Record) -> int:
+    return int(1000 * (record.started + record.duration_s))
 
 
 def _telling(arguments: Sequence[str]) -> list[str]:
@@ -165,9 +218,8 @@ def _figures(record: Record) -> dict[str, float]:
 
 def _tags(record: Record) -> dict[str, str]:
     known = {key: value for key, value in record.environment.items() if key != "unknown"}
-    tags = {
-        key: getattr(record, key) for key in ("sweep", "stage", "variant", "fingerprint", "status", "reason")
-    }
+    own = ("sweep", "stage", "variant", "fingerprint", "attempt", "status", "reason")
+    tags = {key: getattr(record, key) for key in own}
     tags |= flatten(known, "env.") | {
         f"verdict.{verdict.gate}": verdict.verdict for verdict in record.verdicts
     }

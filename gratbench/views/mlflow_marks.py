@@ -7,9 +7,7 @@ from typing import Any
 
 from gratbench.baseline.compare import Comparison
 from gratbench.results import Results
-from gratbench.views.mlflow import LOCAL_STORE, forgiven, open_client, tracking_uri
-
-Warn = Callable[[str], None]
+from gratbench.views.mlflow_store import LOCAL_STORE, Warn, forgiven, open_client, tracking_uri
 
 
 def tag_pin(results: Results, name: str, warn: Warn) -> None:
@@ -26,7 +24,10 @@ def log_comparison(results: Results, comparison: Comparison, warn: Warn) -> None
 
     def log(client: Any, parent: Any) -> None:
         name, children = _key(comparison.baseline), f"tags.mlflow.parentRunId = '{parent.info.run_id}'"
-        runs = {run.data.tags.get("fingerprint"): run for run in _runs(client, parent, children)}
+        attempts = sorted(
+            _runs(client, parent, children), key=lambda run: int(run.data.tags.get("attempt", 1))
+        )
+        runs = {run.data.tags.get("fingerprint"): run for run in attempts}
         for run in runs.values():  # those of a pin that this name had before
             for stale in (key for key in run.data.tags if key.startswith(f"compare.{name}.")):
                 client.delete_tag(run.info.run_id, stale)
@@ -34,8 +35,9 @@ def log_comparison(results: Results, comparison: Comparison, warn: Warn) -> None
         for pair, change in comparison.gated:
             if run := runs.get(pair.fingerprint):
                 client.set_tag(run.info.run_id, f"compare.{name}.{change.metric}", change.verdict)
-                if change.change is not None:
-                    client.log_metric(run.info.run_id, f"change.{name}.{change.metric}", change.change)
+                key = f"change.{name}.{change.metric}"
+                if change.change not in (None, run.data.metrics.get(key)):
+                    client.log_metric(run.info.run_id, key, change.change)
 
     _on_parent(results, log, warn)
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from gratbench.errors import JobFailed
-from gratbench.load.client import Client
+from gratbench.load.client import Client, Silence
 from gratbench.load.connection import OUR_LIMITS, Dialer
 from gratbench.load.schedule import Schedule
 from gratbench.load.target import Target
@@ -30,12 +30,13 @@ def run(request: dict[str, Any], progress: Callable[[float], None]) -> dict[str,
     except OSError as error:
         raise JobFailed(f"cannot reach {target.host}:{target.port}: {error}") from None
     schedule = Schedule(request["offsets"], request["concurrency"])
-    client = Client(
-        dialer, requests, schedule, request["timeout_s"], request["reuse"], request["keep_answers"]
-    )
+    options = {key: request[key] for key in ("timeout_s", "reuse", "keep_answers", "ends_on_silence")}
+    client = Client(dialer, requests, schedule, **options)
     gc.disable()  # a collection would stop every clock for milliseconds
     try:
         client.run(progress)
+    except Silence:
+        return {"silent": True}
     except OSError as error:
         client.close()
         if error.errno not in OUR_LIMITS:

@@ -1,0 +1,81 @@
+"""`gratbench resume`: runs the jobs of a sweep that have no good Record."""
+
+import shutil
+import time
+from contextlib import chdir
+from dataclasses import replace
+from pathlib import Path
+
+from gratbench.baseline.store import configured_baseline
+from gratbench.cli.arguments import Parser
+from gratbench.cli.sweeping import device, only_show, planned, run_plan
+from gratbench.cluster.submit import queue_for
+from gratbench.config import Config
+from gratbench.config.launcher import LauncherConfig
+from gratbench.errors import BadInput
+from gratbench.results import read_records, read_summary, sweep_folder
+from gratbench.runner.compose import compose_jobs
+from gratbench.runner.overrides import read_overrides
+from gratbench.runner.remaining import remaining, require_same_conditions
+from gratbench.runner.stored_plan import store_plan, stored_plan
+from gratbench.runner.sweep import Sweep, sole_writer
+from gratbench.views.progress import plain_console, say
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser(prog="gratbench resume", description="Runs the jobs of a sweep that have no good Record.")
+    add = parser.add_argument
+    add("words", nargs="*", metavar="DIR|launcher.KEY=VALUE", help="default: the latest sweep, run as before")
+    add("--plan", action="store_true", help="list the jobs that are left, but run nothing")
+    args = parser.parse_intermixed_args(argv)
+    overrides = [word for word in args.words if "=" in word and not Path(word).is_dir()]
+    named = [word for word in args.words if word not in overrides]
+    if len(named) > 1:
+        raise BadInput(f"{named[1]}: resume takes one DIR")
+    folder = sweep_folder(named[0] if named else None).absolute()
+    with sole_writer(folder):
+        stored = stored_plan(folder)
+        launcher = _overridden(stored.configs[0].launcher, overrides)
+        configs = [replace(config, launcher=launcher) for config in stored.configs]
+        # Its MLflow store and its baseline lie there, unless the sweep was copied from another machine.
+        with chdir(stored.working_folder if Path(stored.working_folder).is_dir() else "."):
+            return _resume(folder, configs, stored.configs[0].launcher, args.plan)
+
+
+def _overridden(launcher: LauncherConfig, overrides: list[str]) -> LauncherConfig:
+    given = read_overrides(overrides, multirun=False)
+    for key in given:
+        if key.partition(".")[0] != "launcher":
+            raise BadInput(f"{key}: resume changes only launcher keys; any other makes it a new sweep")
+    new = compose_jobs(given | {"profile": ["cpu"]})[0].launcher
+    names = [key.partition(".")[2] or "name" for key in given]
+    return replace(launcher, **{name: getattr(new, name) for name in names})
+
+
+def _resume(folder: Path, configs: list[Config], earlier_launcher: LauncherConfig, only_plan: bool) -> int:
+    shared, summary = configs[0], read_summary(folder)
+    baseline, plan = configured_baseline(shared.baseline), planned(configs)
+    sweep = Sweep(summary.sweep, folder, summary.arguments, shared.selection, tolerance=shared.tolerance)
+    if earlier_launcher.name == "slurm" and shutil.which("squeue") and not only_plan:
+        _await_earlier_jobs(earlier_launcher, sweep)
+    sweep.latest, jobs = read_records(folder), plan.jobs
+    plan.groups = remaining(plan.groups, sweep)
+    if plan.groups:
+        require_same_conditions(jobs, sweep, here=shared.launcher.name != "slurm")
+    kept = len(jobs) - len(plan.jobs)
+    say(plain_console(), f"Resuming {folder}: {kept} of {len(jobs)} jobs have a good Record")
+    if only_plan:
+        return only_show(plan, shared, baseline)
+    if shared.launcher != earlier_launcher:
+        store_plan(folder, configs)
+    with device(plan, shared):
+        return run_plan(plan, sweep, shared, baseline)
+
+
+def _await_earlier_jobs(launcher: LauncherConfig, sweep: Sweep) -> None:
+    """They outlive a login that drops, and must not be submitted twice."""
+    queue = queue_for(launcher, sweep)
+    if queue.busy():
+        say(plain_console(), "Waiting for this sweep's jobs that SLURM still has")
+        while queue.busy():
+            time.sleep(queue.poll_s)

@@ -1,0 +1,1 @@
+"""Runs a plan's groups as submitit jobs. They write Records and nothing else."""

@@ -1,0 +1,129 @@
+"""The two places where submitit runs tasks: SLURM, and this machine."""
+
+import os
+import subprocess
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import submitit
+from submitit.core.utils import FailedJobError
+
+from gratbench.cluster.task import Task
+from gratbench.config.launcher import LauncherConfig
+from gratbench.errors import JobFailed, first_line
+
+_MOST_IN_AN_ARRAY = 1000  # SLURM's default MaxArraySize
+_SQUEUE_EVERY_S = 5
+_SQUEUE_PATIENCE_S = 600  # a controller restarts, or is busy for minutes
+
+
+class Queue(ABC):
+    poll_s: ClassVar[float]
+
+    def __init__(self, launcher: LauncherConfig, folder: Path, name: str) -> None:
+        self._launcher, self._folder, self._name = launcher, folder, name
+        self._logs: dict[int, Path] = {}
+
+    @abstractmethod
+    def submit(self, tasks: list[Task]) -> None: ...
+
+    @abstractmethod
+    def busy(self) -> bool: ...
+
+    @abstractmethod
+    def cancel(self) -> None: ...
+
+    def log_of(self, task: Task) -> Path:
+        return self._logs[task.jobs[0].number]
+
+    def _submitted(self, task: Task, job: Any) -> None:
+        self._logs[task.jobs[0].number] = job.paths.stdout
+
+
+class LocalQueue(Queue):
+    """One task at a time, or they would measure each other."""
+
+    poll_s = 0.2
+
+    def __init__(self, launcher: LauncherConfig, folder: Path, name: str) -> None:
+        super().__init__(launcher, folder, name)
+        self._waiting: deque[Task] = deque()
+        self._job: Any = None
+
+    def submit(self, tasks: list[Task]) -> None:
+        self._waiting += tasks
+
+    def busy(self) -> bool:
+        if self._waiting and (self._job is None or self._job.done()):
+            task, executor = self._waiting.popleft(), submitit.LocalExecutor(self._folder)
+            executor.update_parameters(timeout_min=self._launcher.timeout_min, stderr_to_stdout=True)
+            cards = os.environ.get("CUDA_VISIBLE_DEVICES")
+            self._job = executor.submit(replace(task, submitter=os.getpid(), visible_cards=cards))
+            self._submitted(task, self._job)
+        return bool(self._waiting or (self._job and not self._job.done()))
+
+    def cancel(self) -> None:
+        self._waiting.clear()
+        if self._job:
+            self._job.cancel()
+        while self.busy():
+            time.sleep(self.poll_s)
+
+
+class SlurmQueue(Queue):
+    """Its jobs are found by their name: that needs no accounting, and works for a later process too."""
+
+    poll_s = _SQUEUE_EVERY_S
+
+    def submit(self, tasks: list[Task]) -> None:
+        launcher, executor = self._launcher, submitit.SlurmExecutor(self._folder)
+        flags = {name[2:]: value or True for name, _, value in (f.partition("=") for f in launcher.args)}
+        on_card = any(job.on_card for task in tasks for job in task.jobs)
+        executor.update_parameters(
+            job_name=self._name,
+            partition=launcher.partition,
+            time=launcher.timeout_min,
+            ntasks_per_node=1,
+            cpus_per_task=launcher.cpus,
+            mem=launcher.memory_gib and f"{launcher.memory_gib}G",
+            gres="gpu:1" if on_card and not any(flag.startswith("gpus") for flag in flags) else None,
+            array_parallelism=launcher.parallel,
+            stderr_to_stdout=True,
+            wckey=None,
+            additional_parameters={"requeue": True} | {k.replace("-", "_"): v for k, v in flags.items()},
+        )
+        for start in range(0, len(tasks), _MOST_IN_AN_ARRAY):
+            batch = tasks[start : start + _MOST_IN_AN_ARRAY]
+            try:
+                jobs = executor.submit_array(batch)
+            except FailedJobError as error:
+                raise JobFailed(
+                    f"SLURM refused the jobs ({first_line(error)}); `resume` takes other launcher.* keys"
+                ) from None
+            for task, job in zip(batch, jobs, strict=True):
+                self._submitted(task, job)
+
+    def busy(self) -> bool:
+        give_up = time.monotonic() + _SQUEUE_PATIENCE_S
+        while (asked := self._ask("squeue", "--noheader", "--all")).returncode:
+            if time.monotonic() > give_up:
+                raise JobFailed(f"squeue does not answer ({' '.join(asked.stderr.split())})")
+            time.sleep(_SQUEUE_EVERY_S)
+        return bool(asked.stdout.strip())
+
+    def cancel(self) -> None:
+        self._ask("scancel")
+
+    def _ask(self, *command: str) -> subprocess.CompletedProcess[str]:
+        # A user's SQUEUE_STATES or SQUEUE_PARTITION would hide jobs that still run.
+        env = {
+            name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))
+        }
+        return subprocess.run([*command, f"--name={self._name}"], env=env, capture_output=True, text=True)
+
+
+QUEUES: dict[str, type[Queue]] = {"local": LocalQueue, "slurm": SlurmQueue}

@@ -1,0 +1,86 @@
+"""What runs on a node: one group of jobs."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import psutil
+from submitit.helpers import DelayedSubmission
+
+from gratbench.results import read_records
+from gratbench.runner.device import device_for
+from gratbench.runner.execute import execute
+from gratbench.runner.plan import Job
+from gratbench.runner.sweep import Sweep
+
+_REQUEUE_SIGNAL_WAIT_S = 5
+
+
+class _Terminated(BaseException):
+    pass
+
+
+@dataclass
+class Task:
+    sweep_id: str
+    folder: Path
+    jobs: list[Job]
+    # Under the local executor, which would outlive a killed sweep and hides every card:
+    submitter: int | None = None
+    visible_cards: str | None = None
+
+    def __call__(self) -> None:
+        # submitit ignores SIGTERM. The engine does not, and its death would be recorded as a fault.
+        signal.signal(signal.SIGTERM, _terminate)
+        if self.submitter:
+            self._behave_as_a_child(self.submitter)
+        try:
+            self._run()
+        except _Terminated:
+            time.sleep(_REQUEUE_SIGNAL_WAIT_S)  # a preemption's second signal makes submitit requeue
+            raise SystemExit("gratbench: ended by SIGTERM") from None
+
+    def checkpoint(self: Self) -> DelayedSubmission:
+        """The Records are the checkpoint."""
+        return DelayedSubmission(self)
+
+    def _run(self) -> None:
+        sweep = Sweep(self.sweep_id, self.folder, [], latest=read_records(self.folder))
+        jobs = [job.unprepared() for job in self.jobs if not job.ran(sweep.latest.get(job.folder))]
+        for job in jobs:
+            job.stage.check()
+            if job.stage.phase != "engine":  # bandwidth is named after a card that only the node sees
+                job.variant = job.stage.subject
+        if jobs:
+            with device_for(jobs, print):
+                execute([jobs], sweep, _Log(), lambda record, _: print(record.status, record.name))
+
+    def _behave_as_a_child(self, submitter: int) -> None:
+        del os.environ["CUDA_VISIBLE_DEVICES"]
+        if self.visible_cards is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = self.visible_cards
+        threading.Thread(target=_end_with, args=(submitter,), daemon=True).start()
+
+
+class _Log:
+    def begin(self, what: str) -> None:
+        print(what)
+
+    def advance(self, share: float) -> None: ...
+
+
+def _terminate(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise _Terminated
+
+
+def _end_with(pid: int) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGKILL)  # the keepers then end the engine and the workers

@@ -1,0 +1,31 @@
+"""Takes the card for a run of jobs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+from gratbench.hardware.lock import card_if_free, card_in_turn
+from gratbench.hardware.nvml import local_card
+from gratbench.runner.plan import Job
+from gratbench.runner.profile import require_card, require_torch_on_card
+
+
+@contextmanager
+def device_for(jobs: Sequence[Job], say: Callable[[str], None]) -> Iterator[None]:
+    """Waits for any other sweep on it. The check of torch comes after that, as it runs a kernel."""
+    card = local_card() if any(job.on_card for job in jobs) else None
+    with card_in_turn(card, say) if card else nullcontext():
+        if _need_torch(jobs):
+            require_torch_on_card()
+        yield
+
+
+def check_device(jobs: Sequence[Job]) -> None:
+    """For a plan that will not run: it neither waits for another sweep nor disturbs it."""
+    if _need_torch(jobs):
+        with card_if_free(require_card()) as ours:
+            if ours:
+                require_torch_on_card()
+
+
+def _need_torch(jobs: Sequence[Job]) -> bool:
+    return any(job.on_card and job.stage.uses_device for job in jobs)

@@ -1,0 +1,23 @@
+"""What releases wrote: Records, a pin, and an MLflow store as SQL. Never edit them; add a folder.
+
+Each is the main job on a CPU, without raw rows and artifacts, and with its paths moved under /srv.
+"""
+
+import gzip
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/pin.json"))
+
+
+def restore_store(release, folder):
+    dump = gzip.decompress((release / "mlflow.sql.gz").read_bytes()).decode()
+    with closing(sqlite3.connect(folder / "mlflow.db")) as store:
+        store.executescript(dump.replace("/srv/bench", str(folder)))
+    return folder / "mlflow.db"
+
+
+def restore_sweep(release, folder):
+    return shutil.copytree(release / "sweep", folder / "sweep")

@@ -1,0 +1,44 @@
+"""A program and a model folder that stand in for vLLM and its weights: real processes, no torch."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+
+def stand_in_engine(folder, tokenizer_and_config):
+    """Gives the overrides of a short serving point on it."""
+    program, model = folder / "vllm", folder / "model"
+    program.write_text(
+        f'#!/bin/sh\nexec "{sys.executable}" "{Path(__file__).with_name("fake_server.py")}" "$@"\n'
+    )
+    program.chmod(0o755)
+    model.mkdir()
+    for file in tokenizer_and_config.iterdir():
+        if file.suffix != ".safetensors":
+            (model / file.name).symlink_to(file)
+    header = json.dumps({"w": {"dtype": "F32", "shape": [2**14, 2**15], "data_offsets": [0, 2**31]}}).encode()
+    (model / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    load = ["serving.warmup=0", "serving.requests=2", "serving.output_len=2", "repeats=1"]
+    return ["stages=[serving]", "engine=vllm", f"engine.executable={program}", f"model.id={model}", *load]
+
+
+def starts():
+    path = Path(os.environ["FAKE_STARTS"])
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def survivors():
+    return [pid for start in starts() for pid in start["pids"] if psutil.pid_exists(pid)]
+
+
+def wait_until(condition):
+    """Gives its first true value."""
+    for _ in range(1200):
+        if value := condition():
+            return value
+        time.sleep(0.05)
+    raise AssertionError("it never happened")

@@ -1,0 +1,81 @@
+"""Sweeps through submitit's local executor, and what is sent to SLURM."""
+
+import json
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+from stand_in import starts, survivors, wait_until
+
+
+def task_of(sweep):
+    found = psutil.Process(sweep.pid).children(recursive=True)
+    (task,) = [process for process in found if "submitit.core._submit" in process.cmdline()]
+    return task
+
+
+@pytest.fixture
+def in_second_point(command, engine):
+    def start(*overrides):
+        argv, folder = command(*engine, "-m", "launcher=local", "serving.output_len=2,40", *overrides)
+        sweep = subprocess.Popen(argv, cwd=folder.parent, stdout=subprocess.PIPE, text=True)
+        wait_until(lambda: list(folder.glob("002-*/worker.log")))
+        return sweep, folder
+
+    return start
+
+
+def records(folder):
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("*/result.json"))]
+
+
+def test_each_variant_is_one_job_and_a_preempted_one_goes_on_where_it_was(in_second_point):
+    sweep, folder = in_second_point("precision=bf16,fp16")
+    first = records(folder)
+    task = task_of(sweep)
+    task.send_signal(signal.SIGTERM)  # as SLURM does
+    task.send_signal(signal.SIGUSR2)
+    sweep.communicate()
+    after = records(folder)
+    assert [record["status"] for record in after] == ["ok"] * 4 and after[0] == first[0]
+    assert len(list(folder.glob("cluster/*_submitted.pkl"))) == 2 and len(starts()) == 3
+    assert sweep.returncode == 0 and not survivors()
+
+
+def test_a_job_that_is_killed_leaves_a_failed_record_for_what_it_lacked(in_second_point, cli):
+    sweep, folder = in_second_point()
+    task_of(sweep).kill()
+    sweep.communicate()
+    good, lost = records(folder)
+    assert (sweep.returncode, good["status"]) == (1, "ok") and "cluster job ended early" in lost["reason"]
+    assert cli("resume", "launcher=direct").code == 0 and records(folder)[1]["attempt"] == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_local_job_ends_with_its_sweep(in_second_point, number):
+    sweep, folder = in_second_point("serving.output_len=2,1000")
+    descendants = psutil.Process(sweep.pid).children(recursive=True)
+    sweep.send_signal(number)
+    sweep.communicate()
+    assert not psutil.wait_procs(descendants, timeout=20)[1] and len(records(folder)) == 1
+
+
+def test_slurm_gets_a_card_a_requeue_and_the_users_flags(cli, smol_files, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "sbatch, srun or squeue was not found" in cli("launcher=slurm").err
+    monkeypatch.undo()
+    monkeypatch.chdir(tmp_path)
+    refusal = 'cp "$1" script; echo "sbatch: error: invalid partition specified: none" >&2; exit 1'
+    for name, script in {"sbatch": refusal, "srun": "", "squeue": ""}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    flags = "launcher.args=['--qos=a b; c','--exclusive']"
+    run = cli(
+        "launcher=slurm", "stages=[bandwidth]", "launcher.partition=none", flags, "mlflow.enabled=false"
+    )
+    assert run.code == 1 and "invalid partition" in run.err and "bandwidth GPU" in run.out
+    asked = {line.removeprefix("#SBATCH ") for line in (tmp_path / "script").read_text().splitlines()}
+    assert asked >= {"--gres=gpu:1", "--requeue", "--partition=none", "--qos='a b; c'", "--exclusive"}

@@ -1,0 +1,85 @@
+"""MLflow's faults, a real tracking server, and `sync`."""
+
+import os
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+from released import RELEASES, restore_store
+from stand_in import wait_until
+
+from gratbench.engines.launched import free_port
+from gratbench.load.target import Target
+from gratbench.processes.child import Child
+
+
+def runs(store):
+    """Each run's name, with its status, its parent's name and how many metric values it has."""
+    query = """
+        select runs.name, runs.status, parents.name,
+            (select count(*) from metrics where run_uuid = runs.run_uuid)
+        from runs
+        left join tags on tags.run_uuid = runs.run_uuid and tags.key = 'mlflow.parentRunId'
+        left join runs as parents on parents.run_uuid = tags.value
+        order by runs.start_time, runs.name
+    """
+    with closing(sqlite3.connect(store)) as connection:
+        return connection.execute(query).fetchall()
+
+
+def gratbench_in(folder, *arguments, uri=""):
+    """In a process of its own, as MLflow keeps a store open by its relative name."""
+    command = [sys.executable, "-m", "gratbench", *map(str, arguments)]
+    env = os.environ | {"MLFLOW_TRACKING_URI": uri}
+    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+
+
+@pytest.fixture
+def store(tmp_path):
+    """That of a release, which saves the seconds that making one takes."""
+    return restore_store(RELEASES[0], tmp_path)
+
+
+def test_a_locked_store_stops_no_measurement_and_resume_fills_one_parent(command, engine, store, tmp_path):
+    before = runs(store)
+    (tmp_path / "fragile").touch()
+    argv, folder = command(*engine, "-m", "serving.output_len=3,2", "engine.args=[--fragile]", mlflow=True)
+    with subprocess.Popen(argv, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as sweep:
+        wait_until(lambda: list(folder.glob("001-*")))
+        with closing(sqlite3.connect(store)) as holder:
+            holder.execute("begin exclusive")
+            wait_until(lambda: len(list(folder.glob("*/result.json"))) == 2)
+        said = sweep.stdout.read()
+    assert said.count("MLflow could not be written") == 1 and "database is locked" in said
+    assert len(runs(store)) == len(before) + 3  # it caught up at the end
+
+    (tmp_path / "fragile").unlink()
+    assert gratbench_in(folder, "resume", folder).returncode == 0  # from another folder, too
+    parent, failed, good, retried = (run for run in runs(store) if run not in before)
+    assert (parent[1], failed[1], good[1], retried[1]) == ("FINISHED", "FAILED", "FINISHED", "FINISHED")
+    assert failed[0] == f"{retried[0]} [attempt 1]" and {failed[2], good[2], retried[2]} == {parent[0]}
+
+
+def test_a_server_that_was_down_is_filled_by_sync_without_duplicates(gratbench, engine, store, tmp_path):
+    port, before = free_port(), runs(store)
+    uri = f"http://127.0.0.1:{port}"
+    run = gratbench(*engine, "mlflow.experiment=remote", mlflow=True, env={"MLFLOW_TRACKING_URI": uri})
+    assert run.code == 0 and run.out.count("`gratbench sync` logs them") == 1
+
+    server = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port)]
+    places = [
+        "--backend-store-uri",
+        f"sqlite:///{store}",
+        "--artifacts-destination",
+        str(tmp_path / "served"),
+    ]
+    env = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with Child([*server, *places, "--workers", "1"], tmp_path / "server.log", env):
+        wait_until(lambda: Target("127.0.0.1", port).text("/health", timeout_s=1))
+        assert gratbench_in(tmp_path, "sync", run.folder, run.folder, uri=uri).returncode == 0
+    parent, child = (run for run in runs(store) if run not in before)
+    measured = sum(value is not None for value in run.values.values())
+    assert (parent[3], child[1:]) == (2, ("FINISHED", parent[0], measured))
+    assert len(list(tmp_path.glob("served/**/requests.jsonl"))) == 1
