@@ -85,15 +85,18 @@ def sheets_json(sheets: Sequence[Sheet]) -> list[dict[str, Any]]:
 
 def _ranked(records: list[Record], terms: SelectionConfig) -> list[Candidate]:
     candidates = [_candidate(record, terms) for record in records]
-    passing = sorted((c for c in candidates if _passed(c.record)), key=_merit)
+    passing = sorted((c for c in candidates if not _exclusion(c.record)), key=_merit)
     return [replace(c, rank=rank) for rank, c in enumerate(passing, 1)] + [
-        c for c in candidates if not _passed(c.record)
+        c for c in candidates if _exclusion(c.record)
     ]
 
 
-def _passed(record: Record) -> bool:
+def _exclusion(record: Record) -> str | None:
+    """Why the variant gets no rank."""
     verdict = gate_of(record)
-    return record.status == "ok" and verdict is not None and verdict.verdict == "pass"
+    if record.status != "ok" or verdict is None:
+        return f"{record.status}: {record.reason}"
+    return None if verdict.verdict == "pass" else f"{verdict.verdict}: {verdict.detail}"
 
 
 def _merit(candidate: Candidate) -> tuple[bool, float, float]:
@@ -102,11 +105,8 @@ def _merit(candidate: Candidate) -> tuple[bool, float, float]:
 
 
 def _candidate(record: Record, terms: SelectionConfig) -> Candidate:
-    verdict = gate_of(record)
-    if record.status != "ok" or verdict is None:
-        return Candidate(record, reason=f"{record.status}: {record.reason}")
-    if verdict.verdict != "pass":
-        return Candidate(record, reason=f"{verdict.verdict}: {verdict.detail}")
+    if reason := _exclusion(record):
+        return Candidate(record, reason=reason)
     loaded = [one for one in record.details.get("passes", []) if one["pass"] == "loaded"]
     if failed := sum(one["missed_transport"] + one["missed_memory"] for one in loaded):
         # A refusal would count as work done in no time, and a stall as the pace of all the others.
