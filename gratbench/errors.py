@@ -3,6 +3,7 @@
 import difflib
 import errno
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 
 class BadInput(Exception):
@@ -19,6 +20,17 @@ class JobFailed(Exception):
 
 class Interrupted(KeyboardInterrupt):
     """With a message that says how far the sweep came."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What went wrong, and what to do. `doctor` shows the two parts apart."""
+
+    cause: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.cause}; {self.remedy}"
 
 
 def first_line(error: BaseException) -> str:

@@ -9,6 +9,7 @@ from gratbench.models.source import (
     SMALL_FILES,
     WEIGHT_FILES,
     Snapshot,
+    is_local,
     model_config,
     shipped_architecture,
     short_name,
@@ -62,4 +63,8 @@ def _download(model: ModelConfig) -> Snapshot:
         found = snapshot(model.id, model.revision, SMALL_FILES + weights)
         if any(found.path.glob(weights[0])):
             return found
-    raise JobFailed(f"{model.id} holds no weights: model.weights=random runs its architecture without them")
+    # Without the hub, the library returns whatever part of a model is cached.
+    where = "" if is_local(model.id) else ", or the hub is out of reach and they are not cached"
+    raise JobFailed(
+        f"{model.id} holds no weights{where}: model.weights=random runs its architecture without them"
+    )

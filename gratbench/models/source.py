@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from gratbench.errors import BadInput, JobFailed, first_line
+from gratbench.models.hub import hub_fault
 from gratbench.paths import CONF
 from gratbench.record import digest
 
@@ -93,10 +94,7 @@ def snapshot(source: str, revision: str | None, patterns: tuple[str, ...] = SMAL
     try:
         path = Path(snapshot_download(source, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # its HTTP client's errors pass through, and differ between releases
-        raise JobFailed(
-            f"cannot get {source} from the hub ({first_line(error)[:200]}): "
-            "check the id, the revision and the network, and set HF_TOKEN if it is gated"
-        ) from None
+        raise JobFailed(f"cannot get {source} from the hub: {hub_fault(error, revision)}") from None
     return Snapshot(path, path.name)
 
 

@@ -1,0 +1,49 @@
+"""Tells the hub's failures apart: gated, missing, offline and the rest."""
+
+import errno
+import re
+from http import HTTPStatus
+
+from gratbench.errors import Fault, first_line
+
+_OR_A_FOLDER = "or give a local folder"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
+
+
+def hub_fault(error: BaseException, revision: str | None = None) -> Fault:
+    from huggingface_hub import constants, errors, get_token  # slow to import
+
+    # The library hides what went wrong behind "not in the cache".
+    while isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, errors.HFValidationError):
+        return Fault("it is neither a folder nor a valid hub id", "check its spelling")
+    if constants.HF_HUB_OFFLINE:
+        return Fault(
+            "offline mode is on, and it is not in the cache", f"unset HF_HUB_OFFLINE, {_OR_A_FOLDER}"
+        )
+    if isinstance(error, errors.GatedRepoError):
+        if get_token():
+            return Fault(
+                "it is gated, and your token has no access",
+                "accept its terms on its hub page, and let the token read gated repositories",
+            )
+        return Fault("it is gated", "accept its terms on its hub page, and set HF_TOKEN")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return Fault(f"it has no revision {revision or 'main'}", "name one of its branches, tags or commits")
+    if isinstance(error, errors.RepositoryNotFoundError):  # the hub answers alike for both
+        return Fault(
+            "it does not exist, or is private", "check the id, or set HF_TOKEN to one that may read it"
+        )
+    if isinstance(error, errors.HfHubHTTPError):
+        status = error.response.status_code
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            return Fault(f"access is refused (HTTP {status})", "renew HF_TOKEN, and check what it may read")
+        return Fault(f"the hub answers HTTP {status}", f"try again later, {_OR_A_FOLDER}")
+    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        return Fault(f"its cache cannot be written ({error.strerror})", "make room, or set HF_HOME")
+    words = re.sub(r"//[^/\s]*@", "//", first_line(error))[:200]  # a mirror's address may hold a password
+    return Fault(
+        f"the hub cannot be reached ({words})",
+        f"check the network, the proxy and HF_ENDPOINT, {_OR_A_FOLDER}",
+    )
