@@ -38,7 +38,7 @@ def test_a_death_at_start_fails_its_points_and_the_sweep_goes_on(gratbench, engi
     assert run.code == 1 and len(starts()) == 2 and not survivors()
     assert [record["status"] == "failed" for record in run.records] == [True, True, False, False]
     failed = run.records[0]
-    assert "vllm died while starting (exit status 1): ValueError: No available memory" in failed["reason"]
+    assert failed["reason"].startswith("vllm died while starting (exit status 1): out of memory")
     assert failed["log_tail"].endswith("<HF_TOKEN>")
     assert not any("hf_never" in path.read_text() for path in run.folder.rglob("*") if path.is_file())
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from gratbench.errors import JobFailed
+from gratbench.processes.causes import explain, oom_kills
 from gratbench.redact import redact
 
 NO_TELEMETRY = {
@@ -23,15 +23,13 @@ NO_TELEMETRY = {
     "VLLM_NO_USAGE_STATS": "1",
 }
 _TAIL_LINES, _TAIL_CHARACTERS = 40, 8000
-_ERROR_LINE = re.compile(r"\w*(?:Error|Exception): .+|\berror\b.*: .+")
-# Wrappers that only point to the line above them.
-_NO_CAUSE = re.compile(r"See root cause above|exiting due to")
 
 
 class Child:
     def __init__(self, command: Sequence[str], log: Path, env: Mapping[str, str] | None = None) -> None:
         self.log = log
         self._log_start = log.stat().st_size if log.exists() else 0
+        self._oom_kills_before = oom_kills()
         self._keeper = subprocess.Popen(
             [sys.executable, "-P", str(Path(__file__).with_name("keeper.py")), *command],
             stdin=subprocess.PIPE,
@@ -71,14 +69,14 @@ class Child:
             return log.read().decode(errors="replace")
 
     def failure(self, what: str) -> JobFailed:
-        """Says that `what` happened, with the exit status and the last error in the log."""
+        """Says that `what` happened, with the exit status and the cause, and the remedy of a known one."""
         output, status = self.output(), self.wait(0)
         if status is not None:
             killed = status - 128 in signal.valid_signals()
             what += f" ({signal.strsignal(status - 128)})" if killed else f" (exit status {status})"
-        errors = [line for line in _ERROR_LINE.findall(output) if not _NO_CAUSE.search(line)]
+        cause = explain(output, status == 128 + signal.SIGKILL, self._oom_kills_before)
         tail = "\n".join(output.splitlines()[-_TAIL_LINES:])[-_TAIL_CHARACTERS:]
-        return JobFailed(f"{what}: {errors[-1].strip()[:400]}" if errors else what, tail)
+        return JobFailed(f"{what}: {cause}" if cause else what, tail)
 
     def _copy_output(self) -> None:
         assert self._keeper.stdout

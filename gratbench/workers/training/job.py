@@ -25,7 +25,10 @@ def run(request: dict[str, Any], progress: Callable[[float], None]) -> dict[str,
         raise
     except Exception as error:
         if cause := memory_error(error):
-            raise JobFailed(f"out of memory at {request['size']}: {first_line(cause)[:200]}") from error
+            raise JobFailed(
+                f"out of memory at {request['size']}; lower training.batch or training.seq_len "
+                f"({first_line(cause)[:200]})"
+            ) from error
         raise
 
 

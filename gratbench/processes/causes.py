@@ -1,0 +1,99 @@
+"""Why a child died, from its output and the kernel's count of OOM kills."""
+
+import re
+from pathlib import Path
+
+from gratbench.errors import Fault
+
+VMSTAT = Path("/proc/vmstat")
+UPDATE_DRIVER = "update the driver (CUDA 13 needs 580 or newer)"
+_SMALLER = "take a smaller model or precision"
+_MORE_HOST_MEMORY = f"free some, raise the limit of the container or job, or {_SMALLER}"
+
+NO_KERNELS = Fault(
+    "this build has no kernels for the card",
+    "install one for its architecture (sm_120 needs CUDA 12.8 or newer)",
+)
+# The first that matches a line counts, so an engine's own words come before torch's.
+_FAULTS = {
+    r"no kernel image|no device code compatible": NO_KERNELS,
+    r"driver on your system is too old|driver version is insufficient|with an unsupported toolchain": Fault(
+        "the driver is too old for this build", f"{UPDATE_DRIVER} or install a build for an older CUDA"
+    ),
+    # vLLM
+    r"is less than desired GPU memory utilization": Fault(
+        "out of memory, as part of the card is taken",
+        "stop its other users (see `nvidia-smi`), or lower engine.gpu_memory_utilization",
+    ),
+    r"No available memory for the cache blocks": Fault(
+        "out of memory, as the weights leave no room for a cache",
+        f"raise engine.gpu_memory_utilization, or {_SMALLER}",
+    ),
+    r"To serve at least one request": Fault(
+        "out of memory, as the cache cannot hold one request of full length",
+        "lower engine.max_model_len, raise engine.gpu_memory_utilization, or set kv_precision=fp8",
+    ),
+    r"out of memory occurred when warming up": Fault(
+        "out of memory, as the cache leaves no room to work in", "lower engine.gpu_memory_utilization"
+    ),
+    # llama.cpp
+    r"(unable|failed) to allocate \w+ buffer$|unable to allocate \w+ buffer": Fault(
+        "out of memory for the weights", f"stop other users of the device, or {_SMALLER}"
+    ),
+    r"failed to allocate (buffer for \w+ cache|compute \w+ buffers)": Fault(
+        "out of memory for the cache and its buffers",
+        "lower engine.slots or engine.max_model_len, or set kv_precision=q8_0",
+    ),
+    # transformers
+    r"Memory footprint \d+ is more than available memory": Fault(
+        "out of memory for the cache", f"raise engine.gpu_memory_utilization, or {_SMALLER}"
+    ),
+    r"CUDA out of memory|CUDA error: out of memory|cudaMalloc failed: out of memory|_STATUS_ALLOC_FAILED"
+    r"|modules are dispatched on the CPU or the disk": Fault(
+        "out of memory on the card",
+        f"stop its other users (see `nvidia-smi`), lower the length or concurrency, or {_SMALLER}",
+    ),
+    r"can't allocate memory|Cannot allocate memory|std::bad_alloc|\bMemoryError$": Fault(
+        "out of memory on the host", _MORE_HOST_MEMORY
+    ),
+}
+_RECENT_LINES = 400  # room for vLLM's two tracebacks, but not for an error that was survived long ago
+# A program goes on after these, so they do not explain its death.
+_SURVIVED = re.compile(r"Warning: |\bWARNING\b|failed to initialize CUDA")
+_ERROR_LINE = re.compile(r"\w*(?:Error|Exception): .+|\berror\b.*: .+")
+# Wrappers that only point to the line above them.
+_NO_CAUSE = re.compile(r"See root cause above|exiting due to")
+
+
+def oom_kills() -> int | None:
+    """Since boot, those for a cgroup's limit included. Some sandboxes have no such count."""
+    try:
+        found = re.search(r"^oom_kill (\d+)$", VMSTAT.read_text(), re.MULTILINE)
+    except OSError:
+        return None
+    return int(found[1]) if found else None
+
+
+def known_fault(text: str) -> Fault | None:
+    return next((fault for words, fault in _FAULTS.items() if re.search(words, text)), None)
+
+
+def explain(output: str, killed: bool, oom_kills_before: int | None) -> str | None:
+    """One line: a known cause with its remedy and the child's own words, or else its last error."""
+    now = oom_kills()
+    killer_struck = None if now is None or oom_kills_before is None else now > oom_kills_before
+    if killed and killer_struck:
+        return f"out of memory on the host, so the kernel's OOM killer ended it; {_MORE_HOST_MEMORY}"
+    if killed and killer_struck is None:
+        return f"most likely out of memory on the host; {_MORE_HOST_MEMORY}"
+    if killed:
+        return "not by the kernel's OOM killer; look for a scheduler's limit, earlyoom or systemd-oomd"
+    for line in reversed(output.splitlines()[-_RECENT_LINES:]):
+        if (fault := known_fault(line)) and not _SURVIVED.search(line):
+            error = _ERROR_LINE.search(line)
+            return f"{fault} ({(error[0] if error else line).strip()[:300]})"
+    errors = [line.strip()[:400] for line in _ERROR_LINE.findall(output) if not _NO_CAUSE.search(line)]
+    if killer_struck:  # vLLM outlives its EngineCore, and then exits by itself
+        doubt = "perhaps out of memory on the host, as the kernel's OOM killer ended a process meanwhile"
+        return "; ".join([*errors[-1:], doubt, _MORE_HOST_MEMORY])
+    return errors[-1] if errors else None
