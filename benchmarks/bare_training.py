@@ -125,6 +125,7 @@ def compare(result: Path) -> dict[str, Any]:
     record = json.loads(result.read_text())
     card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     env = {"CUDA_VISIBLE_DEVICES": card if record["config"]["profile"] == "gpu" else ""}
+    env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # as in the sweep, so that an index means the same card
     env |= {"UNSLOTH_DISABLE_STATISTICS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TQDM_DISABLE": "1"}
     if record["config"]["profile"] == "cpu":
         env["OMP_WAIT_POLICY"] = os.environ.get("OMP_WAIT_POLICY", "PASSIVE")

@@ -18,11 +18,12 @@ from gratbench.stages import fitting
 from gratbench.verdicts.device import sole_user, throttle_warnings
 from gratbench.verdicts.roof import shortfall_warnings
 
-CARD = LocalCard(None, "NVIDIA GeForce RTX 5090", 2**35, "580.10", "13.0", "sm_120", 575, 575)
+CARD = LocalCard(None, "NVIDIA GeForce RTX 5090", 2**35, "580.10", "13.0", "sm_120", 575, 575, "GPU-5090", 0)
 
 
 def test_auto_takes_the_card_and_refuses_it_if_torch_cannot_use_it(monkeypatch):
     monkeypatch.setattr(profile, "local_card", lambda: CARD)
+    monkeypatch.setattr(profile, "local_cards", lambda: (CARD,))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert profile.detect_profile() == "gpu"
     with pytest.raises(
@@ -40,9 +41,8 @@ def test_auto_takes_the_card_and_refuses_it_if_torch_cannot_use_it(monkeypatch):
     ],
 )
 def test_each_cause_has_its_remedy(driver_cuda, torch_cuda, problem, cause):
-    assert cause in profile.cause_and_remedy(
-        replace(CARD, driver_cuda=driver_cuda), "2.13", torch_cuda, problem
-    )
+    card = replace(CARD, driver_cuda=driver_cuda)
+    assert cause in str(profile.cause_and_remedy(card, "2.13", torch_cuda, problem))
 
 
 @pytest.mark.parametrize(

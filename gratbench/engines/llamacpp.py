@@ -5,14 +5,16 @@ from typing import ClassVar
 
 from gratbench.engines.launched import LaunchedEngine
 from gratbench.engines.server import Server
-from gratbench.errors import BadInput, JobFailed
+from gratbench.errors import BadInput, Fault, JobFailed
 from gratbench.load.dialect import LLAMACPP
 from gratbench.load.target import Target
 from gratbench.metrics.spec import GIB
 from gratbench.models.gguf import TYPES, find_gguf, holds_gguf, make_gguf
 from gratbench.models.source import is_local, short_name
 from gratbench.models.weights import read_gguf
+from gratbench.processes.causes import known_fault
 from gratbench.processes.child import Child
+from gratbench.processes.worker import device_env
 
 _CACHE_TYPES = {"auto": "f16", "fp16": "f16", "bf16": "bf16", "q8_0": "q8_0", "q4_0": "q4_0"}
 _HTTP_THREADS = 320  # each open connection holds one, and the default is about the number of slots
@@ -87,8 +89,14 @@ class LlamaCpp(LaunchedEngine):
     @staticmethod
     def _require_gpu_build(server: Path, log: Path) -> None:
         """A CPU build takes --gpu-layers with only a warning."""
-        with Child([str(server), "--list-devices"], log) as child:
-            if child.wait(60) == 0 and "MiB" not in child.output().rpartition("Available devices")[2]:
-                raise JobFailed(
-                    f"{server} sees no GPU: set engine.executable to a CUDA build, or profile=cpu"
-                )
+        with Child([str(server), "--list-devices"], log, device_env("gpu")) as child:
+            if child.wait(60) == 0 and (fault := gpu_fault(server, child.output())):
+                raise JobFailed(str(fault))
+
+
+def gpu_fault(server: Path, listing: str) -> Fault | None:
+    """From the output of --list-devices."""
+    if "MiB" in listing.rpartition("Available devices")[2]:
+        return None
+    cpu_build = Fault(f"{server} sees no GPU", "set engine.executable to a CUDA build, or profile=cpu")
+    return known_fault(listing) or cpu_build

@@ -1,5 +1,6 @@
 """The local card, as NVML reports it. A reading that the driver lacks is None."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from functools import cache
 from typing import Any
 
 import pynvml
+
+from gratbench.errors import Fault
 
 # NVML's bits for a clock that is held down; idling and application clocks are no throttling.
 _THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x60: "heat", 0x80: "power brake"}
@@ -29,6 +32,8 @@ class LocalCard:
     capability: str | None
     power_limit_w: float | None
     default_power_limit_w: float | None
+    uuid: str  # it names one physical card, so it stays out of Records
+    index: int  # among the cards that this process may use, by PCI bus
 
     def used_bytes(self) -> int | None:
         memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, self.handle, pynvml.nvmlMemory_v2)
@@ -52,12 +57,55 @@ class LocalCard:
 
 
 @cache
-def local_card() -> LocalCard | None:
+def local_cards() -> tuple[LocalCard, ...]:
+    """NVML may count cards that a cgroup denies us. CUDA does not, and SLURM numbers them as CUDA does."""
     try:
         pynvml.nvmlInit()
-        handle = _first_visible()
+        handles = [_ask(pynvml.nvmlDeviceGetHandleByIndex, i) for i in range(pynvml.nvmlDeviceGetCount())]
+        allowed = [handle for handle in handles if handle is not None]
+        return tuple(_describe(handle, index) for index, handle in enumerate(allowed))
     except pynvml.NVMLError:
+        return ()
+
+
+def local_card() -> LocalCard | None:
+    """The first in CUDA_VISIBLE_DEVICES: by index, or by a UUID or its unique beginning."""
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    if first.startswith("GPU-"):
+        named = [card for card in local_cards() if card.uuid.lower().startswith(first.lower())]
+    else:
+        named = [card for card in local_cards() if first.isdecimal() and card.index == int(first)]
+    return named[0] if len(named) == 1 else None
+
+
+def choice_fault() -> Fault | None:
+    """Why no card is chosen, on a machine that has one."""
+    if local_card() or not local_cards():
         return None
+    visible = os.environ["CUDA_VISIBLE_DEVICES"]
+    cause = (
+        "names a MIG instance, and only whole cards are measured"
+        if visible.strip().startswith("MIG-")
+        else "names no card here"
+    )
+    choices = ", ".join(f"{card.index} ({card.name})" for card in local_cards())
+    return Fault(f"CUDA_VISIBLE_DEVICES={visible!r} {cause}", f"unset it, or set it to one of {choices}")
+
+
+def driver_fault() -> Fault | None:
+    """Why NVML gives no card, on a machine that has its library and so is meant to have one."""
+    try:
+        pynvml.nvmlInit()
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(pynvml.NVMLError_NoPermission):
+                _describe(pynvml.nvmlDeviceGetHandleByIndex(index), index)
+    except pynvml.NVMLError as error:
+        if error.value not in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED):
+            return Fault(f"the NVIDIA driver fails ({error})", "reboot or reinstall it")
+    return None
+
+
+def _describe(handle: Any, index: int) -> LocalCard:
     memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
     capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
     cuda = pynvml.nvmlSystemGetCudaDriverVersion()
@@ -70,26 +118,9 @@ def local_card() -> LocalCard | None:
         capability=f"sm_{capability[0]}{capability[1]}" if capability else None,
         power_limit_w=_thousandths(_ask(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)),
         default_power_limit_w=_thousandths(_ask(pynvml.nvmlDeviceGetPowerManagementDefaultLimit, handle)),
+        uuid=pynvml.nvmlDeviceGetUUID(handle),
+        index=index,
     )
-
-
-def driver_fault() -> str | None:
-    """Why NVML does not start, on a machine that has its library and so is meant to have a card."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError as error:
-        absent = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
-        return None if error.value in absent else str(error)
-    return None
-
-
-def _first_visible() -> Any:
-    """The card that CUDA calls device 0. Where none is visible, the torch check names the cause."""
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[0].strip()
-    handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(max(1, pynvml.nvmlDeviceGetCount()))]
-    if first.startswith("GPU-"):
-        return next((h for h in handles if pynvml.nvmlDeviceGetUUID(h).startswith(first)), handles[0])
-    return handles[int(first) if first.isdigit() and int(first) < len(handles) else 0]
 
 
 def _thousandths(value: int | None) -> float | None:

@@ -1,13 +1,16 @@
 """Calls a module of gratbench.workers in a fresh process: JSON in, JSON out."""
 
 import json
+import math
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from gratbench.errors import JobFailed
+from gratbench.hardware.nvml import local_card
 from gratbench.paths import PACKAGE
 from gratbench.processes.child import Child
 
@@ -15,7 +18,12 @@ Progress = Callable[[float], None]  # takes the share that is done
 
 
 def device_env(profile: str) -> dict[str, str]:
-    return {"CUDA_VISIBLE_DEVICES": ""} if profile == "cpu" else {}
+    """Shows a child only the card that NVML samples: llama.cpp and the trainer use all they see."""
+    card = local_card() if profile == "gpu" else None
+    if card is None:
+        return {"CUDA_VISIBLE_DEVICES": ""}
+    # Left alone, CUDA counts the fastest card first. A UUID would need no order, but vLLM 0.11 dies of one.
+    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": str(card.index)}
 
 
 def call_worker(
@@ -27,7 +35,9 @@ def call_worker(
     env: Mapping[str, str] | None = None,
     progress: Progress = lambda _: None,
     started: Callable[[int], None] = lambda _: None,
+    timeout_s: float = math.inf,
 ) -> dict[str, Any]:
+    give_up = time.monotonic() + timeout_s
     with tempfile.TemporaryDirectory(prefix="gratbench-") as scratch:
         exchange = Path(scratch)
         (exchange / "request.json").write_text(json.dumps(request))
@@ -36,6 +46,8 @@ def call_worker(
             started(child.pid)
             while (status := child.wait(0.25)) is None:
                 progress(float((exchange / "progress").read_text()))
+                if time.monotonic() > give_up:
+                    raise child.failure(f"the {name} worker did not end within {timeout_s:g} s")
         if (exchange / "failure").exists():
             raise JobFailed((exchange / "failure").read_text(), child.failure(name).log_tail)
         if status or not (exchange / "reply.json").exists():

@@ -155,9 +155,8 @@ class Training(Stage):
     def _train(self, bench: Bench, folder: Path) -> dict[str, Any]:
         training = self.training
         env = {"UNSLOTH_COMPILE_LOCATION": str(cache_dir() / "unsloth"), "TQDM_DISABLE": "1"}
-        if self.profile == "gpu":  # given more cards, the trainer would multiply the batch by their number
-            env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        else:  # threads that spin while they wait make a step twenty times slower beside other work
+        if self.profile == "cpu":
+            # Threads that spin while they wait make a step twenty times slower beside other work.
             env["OMP_WAIT_POLICY"] = os.environ.get("OMP_WAIT_POLICY", "PASSIVE")
         with tempfile.TemporaryDirectory(prefix="gratbench-") as scratch:
             request: dict[str, Any] = {
@@ -183,8 +182,7 @@ class Training(Stage):
             except JobFailed as failure:
                 if "(Killed)" not in str(failure):
                     raise
-                reason = f"killed at {self._size}, most likely by the system as it ran out of memory"
-                raise JobFailed(reason, failure.log_tail) from None
+                raise JobFailed(f"at {self._size}, {failure}", failure.log_tail) from None
 
     def _outcome(self, bench: Bench, folder: Path, reply: dict[str, Any], steps: list[Step]) -> Outcome:
         training, ran, data = self.training, reply["ran"], reply["data"]

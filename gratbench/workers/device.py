@@ -13,6 +13,11 @@ def device_of(profile: str) -> torch.device:
     return torch.device("cuda" if profile == "gpu" else "cpu")
 
 
+def card_uuid() -> str:
+    """As NVML writes it."""
+    return f"GPU-{torch.cuda.get_device_properties(0).uuid}"
+
+
 def now(device: torch.device) -> float:
     """The monotonic clock, which all processes share, once the device has finished its work."""
     if device.type == "cuda":
