@@ -9,7 +9,7 @@ import sys
 from gratbench.errors import BadInput, JobFailed
 from gratbench.redact import redact
 
-COMMANDS = ("compare", "fit", "pin", "report", "rerun", "resume", "select", "sync", "ui")
+COMMANDS = ("compare", "doctor", "fit", "pin", "report", "rerun", "resume", "select", "sync", "ui")
 
 
 def main(argv: list[str] | None = None) -> int:

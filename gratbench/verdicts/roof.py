@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from gratbench.errors import Fault
 from gratbench.hardware.nvml import LocalCard
 
 # Healthy cards reach these shares. Dense matmuls meet the power limit long before the maker's peak.
@@ -20,13 +21,26 @@ def shortfall_warnings(
     return [f"{probe} is only {share:.0%} of the catalogue's figure: {_cause(card, throttles)}"]
 
 
-def _cause(card: LocalCard, throttles: Mapping[str, float]) -> str:
+def slow_driver(card: LocalCard) -> Fault | None:
     needed = _FIRST_FULL_SPEED_DRIVER.get(card.capability or "", 0)
     if int(card.driver.partition(".")[0]) < needed:
-        return f"driver {card.driver} holds this card back; install {needed} or newer"
+        return Fault(f"driver {card.driver} holds this card back", f"install {needed} or newer")
+    return None
+
+
+def lowered_power(card: LocalCard) -> Fault | None:
     limit, default = card.power_limit_w, card.default_power_limit_w
     if limit and default and limit < 0.95 * default:
-        return f"the power limit is {limit:.0f} W, of a default {default:.0f} W"
+        return Fault(
+            f"the power limit is {limit:.0f} W, of a default {default:.0f} W",
+            f"`sudo nvidia-smi -i {card.index} -pl {default:.0f}` restores it",
+        )
+    return None
+
+
+def _cause(card: LocalCard, throttles: Mapping[str, float]) -> str:
+    if fault := slow_driver(card) or lowered_power(card):
+        return str(fault)
     if throttles:
         return f"the card throttled ({', '.join(throttles)}); check its cooling and power supply"
     return "neither driver, power limit nor throttling explains it; look for locked clocks or a shared card"

@@ -1,0 +1,61 @@
+"""`gratbench doctor`: what would stop or spoil a run on this machine.
+
+It prints without rich, which may be the very thing that is missing.
+"""
+
+import json
+import os
+from collections import Counter
+from dataclasses import asdict, replace
+
+from gratbench.cli.arguments import Parser
+from gratbench.doctor.examine import examine
+from gratbench.doctor.finding import Finding, Options
+from gratbench.errors import BadInput
+from gratbench.redact import redact
+
+_LONGEST_TIMEOUT_S = 3600
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    if not 0 < args.timeout <= _LONGEST_TIMEOUT_S:
+        raise BadInput(f"--timeout must be over 0 and at most {_LONGEST_TIMEOUT_S:,} seconds")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    findings = []
+    for finding in examine(Options(args.timeout, args.vllm, args.llamacpp, args.unsloth_python)):
+        findings.append(replace(finding, detail=_printable(finding.detail)))
+        if not args.json:
+            _show(findings[-1])
+    counts = Counter(finding.status for finding in findings)
+    if args.json:
+        print(json.dumps({"ok": not counts["fail"], "findings": list(map(asdict, findings))}, indent=2))
+    else:
+        print("\n" + ", ".join(f"{counts[status]} {status}" for status in ("ok", "skipped", "warn", "fail")))
+    return 1 if counts["fail"] else 0
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else " " for c in redact(text))
+
+
+def _show(finding: Finding) -> None:
+    print(f"{finding.status:8} {finding.check:21}  {finding.detail}", flush=True)
+    if finding.remedy:
+        print(f"{'':31} -> {finding.remedy}", flush=True)
+
+
+def _parser() -> Parser:
+    parser = Parser(
+        prog="gratbench doctor",
+        description="Checks the card, the environments and the host, and gives a remedy for each finding.",
+        epilog="exit status: 0 nothing failed; 1 something would stop a run; 2 bad input",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--json", action="store_true", help="print the findings as JSON")
+    add("--timeout", type=float, default=180, metavar="SECONDS", help="for each child; default: %(default)s")
+    add("--vllm", metavar="PROGRAM", help="your own build, as in engine.executable")
+    add("--llamacpp", metavar="PROGRAM", help="your own llama-server, as in engine.executable")
+    add("--unsloth-python", metavar="PYTHON", help="your own environment, as in training.python")
+    return parser

@@ -1,0 +1,1 @@
+"""Set-up trouble, named before it costs an hour. Each check module has `check(options)`."""

@@ -1,0 +1,62 @@
+"""Open files, shared memory and the folders that a run writes to."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from gratbench.doctor.finding import Finding, Options, Status
+from gratbench.hardware.nvml import local_card
+from gratbench.load.passes import SPARE_FILES, raise_open_file_limit
+from gratbench.metrics.spec import GIB
+from gratbench.paths import cache_dir
+
+SHARED_MEMORY = Path("/dev/shm")
+_ROOM = "a writable folder with room"
+_MANY_STREAMS = 2048
+_FULL_GIB = 0.05  # below Docker's default for /dev/shm, which is small but not full
+_MODELS_GIB = 30  # the default models for serving and training take 23 in BF16
+
+
+def check(options: Options) -> Iterator[Finding]:
+    yield _open_files()
+    bigger = "give a container `--ipc=host` or `--shm-size=8g`, or remove what dead processes left there"
+    yield _folder("shared memory", SHARED_MEMORY, 1, bigger)
+    yield _folder("disk: results", Path("results"), 1, f"work in {_ROOM}")
+    yield _folder("disk: temporary", Path(tempfile.gettempdir()), 1, f"set TMPDIR to {_ROOM}")
+    models_gib = _MODELS_GIB if local_card() else 1
+    yield _folder("disk: cache", cache_dir(), models_gib, f"set GRATBENCH_CACHE to {_ROOM}")
+    models = _folder("disk: models", Path(constants.HF_HUB_CACHE), models_gib, f"set HF_HOME to {_ROOM}")
+    only_read = constants.HF_HUB_OFFLINE and models.status == "fail"
+    yield replace(models, status="warn") if only_read else models
+
+
+def _open_files() -> Finding:
+    limit = raise_open_file_limit()
+    streams = max(0, limit - SPARE_FILES)
+    if streams >= _MANY_STREAMS:
+        return Finding("open files", "ok", f"the limit is {limit:,}")
+    detail = f"the limit of {limit:,} allows {streams:,} streams at once"
+    remedy = "raise the hard limit (`ulimit -Hn`); a container takes `--ulimit nofile=65536`"
+    return Finding("open files", "warn" if streams else "fail", detail, remedy)
+
+
+def _folder(name: str, folder: Path, wanted_gib: float, remedy: str) -> Finding:
+    """One that is not there yet is judged by its nearest parent, and is not made."""
+    try:
+        folder = folder.absolute()
+        nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as trial:
+            trial.write(b".")
+        free_gib = shutil.disk_usage(nearest).free / GIB
+    except OSError as error:
+        return Finding(name, "fail", f"{folder} cannot be written: {error.strerror}", remedy)
+    detail = f"{free_gib:,.2f} GiB free in {folder}"
+    if free_gib >= wanted_gib:
+        return Finding(name, "ok", detail)
+    status: Status = "fail" if free_gib < _FULL_GIB else "warn"
+    return Finding(name, status, f"{detail}, and a run may need {wanted_gib:g}", remedy)

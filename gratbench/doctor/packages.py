@@ -1,0 +1,21 @@
+"""Whether gratbench's own dependencies are there."""
+
+import platform
+import sys
+from collections.abc import Iterator
+from importlib import import_module
+from importlib.util import find_spec
+
+from gratbench import __version__
+from gratbench.doctor.finding import REINSTALL, Finding, Options
+
+# A run imports these late or in a child, and so would miss them only after it has begun.
+_IMPORTED_LATE = ("datasets", "huggingface_hub", "mlflow", "peft", "tokenizers", "transformers", "trl")
+
+
+def check(options: Options) -> Iterator[Finding]:
+    import_module("gratbench.cli.run")
+    if missing := [name for name in _IMPORTED_LATE if find_spec(name) is None]:
+        yield Finding("packages", "fail", f"{sys.executable} lacks {', '.join(missing)}", REINSTALL)
+    else:
+        yield Finding("packages", "ok", f"gratbench {__version__} on Python {platform.python_version()}")

@@ -1,0 +1,88 @@
+"""Tries what a run needs of an environment, step by step.
+
+Each answer is written down at once, as a broken library may end the process or hang.
+"""
+
+import json
+import traceback
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gratbench.errors import first_line
+from gratbench.workers.device import card_uuid, device_of, software
+
+Answer = dict[str, Any]
+
+
+def run(request: dict[str, Any], progress: Callable[[float], None]) -> dict[str, Any]:
+    device = device_of(request["profile"])
+    with Path(request["answers"]).open("a", encoding="utf-8", buffering=1) as answers:
+        for step in request["steps"]:
+            try:
+                answer = _STEPS[step](device)
+            except Exception as error:  # a library that is installed wrongly can raise anything
+                traceback.print_exc()
+                answer = {"problem": f"{type(error).__name__}: {first_line(error)[:300]}"}
+            print(json.dumps(answer), file=answers)
+            if "problem" in answer and step in ("torch", "kernel"):  # the rest would only repeat it
+                break
+    return {}
+
+
+def _torch(device: torch.device) -> Answer:
+    return {
+        "version": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "architectures": torch.cuda.get_arch_list(),
+    }
+
+
+def _kernel(device: torch.device) -> Answer:
+    """The matmul is cuBLAS's and the ReLU torch's own. Small integers keep FP16 exact."""
+    on_card = device.type == "cuda"
+    values = torch.randint(-2, 3, (256, 256))
+    there = values.to(device, torch.float16 if on_card else torch.float32)
+    if not torch.equal((there @ there.T).relu().cpu().long(), (values @ values.T).relu()):
+        raise ArithmeticError("a matmul gave a wrong result")
+    return {"detail": "a matmul gave the right result", "uuid": card_uuid() if on_card else None}
+
+
+def _triton(device: torch.device) -> Answer:
+    from gratbench.workers.read_kernel import GRAIN, tuned_reader
+
+    tuned_reader(torch.rand(4 * GRAIN, device=device))
+    return {"detail": f"Triton {import_module('triton').__version__} built a kernel that gave the right sum"}
+
+
+def _nf4(device: torch.device) -> Answer:
+    from gratbench.workers.nf4_step import train_one_step
+
+    before, after = train_one_step(device)
+    version = import_module("bitsandbytes").__version__
+    return {"detail": f"bitsandbytes {version}: one NF4 step took the loss from {before:.3f} to {after:.3f}"}
+
+
+def _vllm(device: torch.device) -> Answer:
+    # Choosing the platform loads the compiled kernels, which fit only the torch that they were built for.
+    if import_module("vllm.platforms").current_platform.device_type != device.type:
+        raise RuntimeError(f"this vLLM cannot run on {device.type}")
+    return {"detail": f"vLLM {import_module('vllm').__version__} loads its kernels"}
+
+
+def _unsloth(device: torch.device) -> Answer:
+    import_module("unsloth")
+    return {"detail": f"Unsloth {software('unsloth')['packages']['unsloth']} loads"}
+
+
+_STEPS = {
+    "torch": _torch,
+    "kernel": _kernel,
+    "triton": _triton,
+    "4-bit step": _nf4,
+    "vllm": _vllm,
+    "unsloth": _unsloth,
+}
