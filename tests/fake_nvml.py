@@ -39,6 +39,8 @@ def fake_nvml(*cards, driver="580.10", cuda=13000, visible=None):
         "DeviceGetEnforcedPowerLimit": lambda card: card.limit_w * 1000,
         "DeviceGetPowerManagementDefaultLimit": lambda card: 575_000,
         "DeviceGetComputeRunningProcesses": lambda card: [SimpleNamespace(pid=pid) for pid in card.pids],
+        "DeviceGetTotalEnergyConsumption": lambda card: 0,
+        "DeviceGetCurrentClocksEventReasons": lambda card: 0,
         "DeviceGetMemoryInfo": lambda card, _: SimpleNamespace(
             total=32 << 30, reserved=0, used=int(card.used_gib * 2**30)
         ),

@@ -6,6 +6,8 @@ import pynvml
 import pytest
 from fake_nvml import FakeCard, fake_nvml
 
+from gratbench.config import EngineConfig, ModelConfig, Variant
+from gratbench.engines.vllm import Vllm
 from gratbench.errors import BadInput
 from gratbench.hardware.machine import environment
 from gratbench.hardware.nvml import local_card
@@ -61,3 +63,10 @@ def test_a_job_without_cards_takes_the_cpu_but_a_lost_card_is_a_fault():
     lost = FakeCard(error=pynvml.NVML_ERROR_GPU_IS_LOST)
     with fake_nvml(lost), pytest.raises(BadInput, match="the NVIDIA driver fails"):
         profile.detect_profile()
+
+
+@pytest.mark.parametrize(("args", "seen"), [([], "1"), (["--tensor_parallel_size=2"], None)])
+def test_an_engine_sees_more_cards_only_if_its_flags_ask(args, seen):
+    engine = Vllm(Variant("gpu", ModelConfig(), "bf16", "auto", EngineConfig(args=args)))
+    with fake_nvml(SLOW, FAST, visible="1,0"):
+        assert engine._environment.get("CUDA_VISIBLE_DEVICES") == seen

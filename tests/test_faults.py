@@ -4,34 +4,22 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
 from fake_server import whole_reply
 from stand_in import survivors, wait_until
 
-FAKE_NVML = """
-from types import SimpleNamespace
+ON_A_FAKE_CARD = """
+import sys
+from fake_nvml import FakeCard, fake_nvml
+from gratbench.cli import main
 
-class NVMLError(Exception):
-    value = 3
-
-nvmlMemory_v2 = 2
-_ANSWERS = {{
-    "nvmlInit": None, "nvmlDeviceGetCount": 1, "nvmlDeviceGetHandleByIndex": 0,
-    "nvmlDeviceGetName": "Test Card", "nvmlDeviceGetUUID": {uuid!r},
-    "nvmlSystemGetDriverVersion": "580.1", "nvmlSystemGetCudaDriverVersion": 13000,
-}}
-
-def __getattr__(name):
-    if not name.startswith("nvml"):
-        raise AttributeError(name)
-    def call(*_):
-        if name not in _ANSWERS:
-            raise NVMLError
-        return _ANSWERS[name]
-    return call
+with fake_nvml(FakeCard(uuid=sys.argv[1])):
+    sys.exit(main(sys.argv[2:]))
 """
 
 
@@ -67,24 +55,25 @@ def test_a_full_disk_stops_the_sweep_and_resume_ends_it(command, engine, cli, tm
     assert all(path.read_bytes() == content for path, content in kept.items())
 
 
-def test_a_second_sweep_waits_for_the_card(command, point, fake, tmp_path):
-    (tmp_path / "pynvml.py").write_text(FAKE_NVML.format(uuid=f"GPU-test-{os.getpid()}"))
+def test_a_second_sweep_waits_for_the_card_and_doctor_keeps_off_it(command, point, fake, tmp_path):
     released = threading.Event()
     server = fake(lambda *request: released.wait() and whole_reply(*request))
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "HF_HUB_OFFLINE": "1"}
 
-    def start():
-        argv, folder = command(*point(server.url), "profile=gpu")
-        env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
-        return subprocess.Popen(argv, cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True), folder
+    def start(*arguments):
+        argv = [sys.executable, "-c", ON_A_FAKE_CARD, f"GPU-{os.getpid()}", *arguments]
+        return subprocess.Popen(argv, cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True)
 
-    first, first_folder = start()
-    wait_until(lambda: server.bodies)
-    second, second_folder = start()
+    (one, first_folder), (two, second_folder) = (command(*point(server.url), "profile=gpu") for _ in range(2))
+    first = start(*one[3:])
     try:
-        assert second.stdout.readline().startswith("Waiting: another gratbench is measuring on Test Card")
+        wait_until(lambda: server.bodies)
+        second = start(*two[3:])
+        assert second.stdout.readline().startswith("Waiting: another gratbench is measuring on NVIDIA")
+        assert "a sweep is measuring on the card" in start("doctor").communicate()[0]
     finally:
         released.set()
-        first.communicate(), second.communicate()
+    first.communicate(), second.communicate()
     one, two = (json.loads(next(f.glob("*/result.json")).read_text()) for f in (first_folder, second_folder))
     assert one["started"] + one["duration_s"] <= two["started"]
-    assert two["environment"]["card"] == "Test Card"
+    assert two["environment"]["card"] == "NVIDIA GeForce RTX 5090"

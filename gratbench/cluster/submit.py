@@ -49,7 +49,8 @@ def execute_on(
     except (KeyboardInterrupt, Changed):
         queue.cancel()
         raise
-    gather()
+    finally:
+        gather()
     for task in tasks:
         for job in (job for job in task.jobs if job in awaited):
             record = unrun_record(job, sweep, _ended_early(queue.log_of(task)))

@@ -4,6 +4,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from gratbench.doctor.finding import REINSTALL, Finding, Options
 from gratbench.doctor.programs import engine_program, interpreter_of, unsloth_python
 from gratbench.engines.vllm import Vllm
 from gratbench.errors import Fault, JobFailed
+from gratbench.hardware.lock import card_if_free
 from gratbench.hardware.nvml import LocalCard, local_card
 from gratbench.processes.causes import known_fault
 from gratbench.processes.worker import call_worker, device_env
@@ -26,6 +28,15 @@ _TRITON_NEEDS = "Triton needs a C compiler and Python's headers (gcc, python3-de
 
 def check(options: Options) -> Iterator[Finding]:
     card = local_card()
+    with card_if_free(card) if card else nullcontext(True) as free:
+        if free:
+            yield from _environments(options, card)
+        else:
+            detail = "a sweep is measuring on the card, and a kernel of ours would spoil it"
+            yield Finding("environments", "skipped", detail, "run this again when it has ended")
+
+
+def _environments(options: Options, card: LocalCard | None) -> Iterator[Finding]:
     users = {sys.executable: [_OURS]}  # an interpreter that serves several is started once
     for name, python in {"vllm": _vllm(options, card), "unsloth": _unsloth(options, card)}.items():
         if isinstance(python, Finding):

@@ -32,6 +32,7 @@ LOOPBACK = "127.0.0.1"
 _OUR_FLAGS = ("--host", "--port")
 _PORT_TAKEN = re.compile(r"address already in use|couldn't bind", re.IGNORECASE)
 _PORT_TRIES = 3
+_SEVERAL_CARDS = "engine.args may span several cards, but memory, energy and ceilings are the first one's"
 _QUANTIZED_AT_LOAD = ("fp8", "nf4")
 _ONLY_FROM_CHECKPOINT = ("awq", "nvfp4")
 
@@ -43,6 +44,7 @@ class LaunchedEngine(Engine):
     kv_precisions: ClassVar[tuple[str, ...]] = ("auto",)
     # Flags that would make the Record's config untrue, and the keys that set them.
     keyed_flags: ClassVar[dict[str, str]] = {}
+    several_card_flags: ClassVar[tuple[str, ...]] = ()
     env: ClassVar[dict[str, str]] = {}
 
     @abstractmethod
@@ -69,6 +71,21 @@ class LaunchedEngine(Engine):
             found = shutil.which(self.program, path=os.pathsep.join(folders))
         return Path(found).absolute() if found else None
 
+    @property
+    def _flags(self) -> list[str]:
+        return [argument.partition("=")[0].replace("_", "-") for argument in self.variant.engine.args]
+
+    @property
+    def _spans_cards(self) -> bool:
+        return self.variant.profile == "gpu" and any(flag in self.several_card_flags for flag in self._flags)
+
+    @property
+    def _environment(self) -> dict[str, str]:
+        device = device_env(self.variant.profile)
+        if self._spans_cards:
+            del device["CUDA_VISIBLE_DEVICES"]
+        return device | self.env
+
     def impossible(self) -> str | None:
         variant, name = self.variant, self.variant.engine.name
         if variant.precision not in self.precisions:
@@ -84,7 +101,7 @@ class LaunchedEngine(Engine):
             raise BadInput(
                 f"engine.url is for engine=endpoint, but engine={engine.name} starts its own server"
             )
-        for flag in (argument.partition("=")[0].replace("_", "-") for argument in engine.args):
+        for flag in self._flags:
             if flag in _OUR_FLAGS:
                 raise BadInput(
                     f"engine.args: {flag} cannot be set, as engines listen on a free loopback port"
@@ -156,7 +173,7 @@ class LaunchedEngine(Engine):
             command = [*self.arguments(weights), "--host", LOOPBACK, "--port", str(target.port)]
             command += self.variant.engine.args
             began = time.monotonic()
-            with Child(command, log, device_env(self.variant.profile) | self.env) as child:
+            with Child(command, log, self._environment) as child:
                 started(child.pid)
                 try:
                     self._await_health(child, target)
@@ -171,6 +188,7 @@ class LaunchedEngine(Engine):
                 server.readings["engine_start_s"] = start_s
                 server.details["command"] = command
                 server.warnings += [f"port {port} was taken, so the engine got another" for port in taken]
+                server.warnings += [_SEVERAL_CARDS] if self._spans_cards else []
                 yield server
                 return
 

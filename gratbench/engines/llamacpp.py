@@ -29,6 +29,16 @@ class LlamaCpp(LaunchedEngine):
         **dict.fromkeys(("-m", "--model", "-hf", "--hf-repo"), "model.id"),
         **dict.fromkeys(("-ctk", "-ctv", "--cache-type-k", "--cache-type-v"), "kv_precision"),
     }
+    several_card_flags = (
+        "--tensor-split",
+        "--split-mode",
+        "--device",
+        "--main-gpu",
+        "-ts",
+        "-sm",
+        "-dev",
+        "-mg",
+    )
 
     def check(self) -> None:
         super().check()

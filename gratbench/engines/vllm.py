@@ -28,6 +28,10 @@ class Vllm(LaunchedEngine):
         "--model": "model.id",
         "--served-model-name": "model.id",
     }
+    several_card_flags = (
+        *("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size"),
+        *("-tp", "-pp", "-dp"),
+    )
     env: ClassVar = {"VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo", "VLLM_API_KEY": ""}
 
     def impossible(self) -> str | None:
