@@ -14,7 +14,8 @@ _IMPORTED_LATE = ("datasets", "huggingface_hub", "mlflow", "peft", "tokenizers",
 
 
 def check(options: Options) -> Iterator[Finding]:
-    import_module("gratbench.cli.run")
+    for module in ("runner.compose", "runner.execute", "views.terminal"):
+        import_module(f"gratbench.{module}")
     if missing := [name for name in _IMPORTED_LATE if find_spec(name) is None]:
         yield Finding("packages", "fail", f"{sys.executable} lacks {', '.join(missing)}", REINSTALL)
     else:

@@ -58,8 +58,12 @@ class MlflowView:
                 self._warn(line)
             self.run_id, self._warned = None, True
 
-        with forgiven(failed):
-            write()
+        try:
+            with forgiven(failed):
+                write()
+        except KeyboardInterrupt:
+            self.run_id = None  # a transaction may be open, or a run made that we have not noted
+            raise
 
     def _open(self) -> None:
         self._client = open_client()
