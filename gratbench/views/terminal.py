@@ -1,12 +1,13 @@
 """The terminal after a sweep: findings, the gap, and one table."""
 
 from collections.abc import Mapping, Sequence
-from itertools import chain, groupby
+from itertools import chain, compress, groupby
 
 from rich.console import Console
 
+from gratbench.config.training import FULL_ROWS
 from gratbench.quality.price import has_prices
-from gratbench.record import Record
+from gratbench.record import Metric, Record
 from gratbench.verdicts.gap import Explained
 from gratbench.verdicts.quality import gate_of, variant_gates
 from gratbench.verdicts.selection import Sheet
@@ -24,11 +25,16 @@ _HEADLINES = {
     "capacity": {"sustainable_rate": "holds", "unsustainable_rate": "breaks"},
     "training": {
         "tokens_per_s": "",
+        "supervised_tokens_per_s": "of them supervised",
+        "padded_tokens_per_s": "with padding",
         "nominal_tokens_per_s": "steps × batch × length",
         "epoch_s": "an epoch",
     },
 }
 _ONLY_IF_KNOWN = ("request_goodput", "epoch_s")
+_SAME_ON_FULL_ROWS = ("supervised_tokens_per_s", "padded_tokens_per_s")
+_OVERSTATED = 1.05
+_LONG_UNITS = {"h": 3600, "min": 60}
 _MARKS = {
     "pass": " [quality passed]",
     "fail": " [QUALITY FAILED]",
@@ -62,7 +68,15 @@ def show_results(
     if records:
         console.print()
         _show_table(console, records, marks)
+        if any(map(_formula_overstates, records)):
+            say(console, "Plan with training's first figure, which counts real tokens.")
+            say(console, "Steps × batch × length takes every row for full, and these are shorter.")
         console.print()
+
+
+def _formula_overstates(record: Record) -> bool:
+    real, nominal = record.value("tokens_per_s"), record.value("nominal_tokens_per_s")
+    return bool(record.status == "ok" and real and nominal and nominal > _OVERSTATED * real)
 
 
 def _show_findings(console: Console, records: Sequence[Record]) -> None:
@@ -107,11 +121,13 @@ def _show_gap(console: Console, explained: Explained, mark: str) -> None:
 def _show_table(console: Console, records: Sequence[Record], marks: Mapping[str, str]) -> None:
     """Laid out by hand, so that a variant's long name spans the columns and widens none."""
     rows = {record.fingerprint: _rows(record) for record in records}
-    widths = [max(map(len, column)) for column in zip(_TITLES, *chain(*rows.values()), strict=True)]
+    columns = list(zip(_TITLES, *chain(*rows.values()), strict=True))
+    widths = [max(map(len, column)) for column in columns]
+    filled = [any(cells) for _, *cells in columns]
 
     def line(cells: Sequence[str]) -> str:
         figures = (cell.rjust(width) for cell, width in zip(cells[1:], widths[1:], strict=True))
-        return "  ".join([cells[0].ljust(widths[0]), *figures]).rstrip()
+        return "  ".join([cells[0].ljust(widths[0]), *compress(figures, filled[1:])]).rstrip()
 
     say(console, line(_TITLES), "underline")
     for title, group in groupby(records, lambda r: f"{r.stage} {r.variant}{marks.get(r.fingerprint, '')}"):
@@ -143,13 +159,22 @@ def _headlines(record: Record) -> list[tuple[str, str]]:
         if (accepted := record.value("accepted")) is None:
             return [("", "skipped")]
         headlines = {"accepted_per_s": f"{accepted:,}/{record.value('expected'):,}"}
+    if record.stage == "training" and record.config["training"]["dataset"] == FULL_ROWS:
+        headlines = {name: label for name, label in headlines.items() if name not in _SAME_ON_FULL_ROWS}
     rows = []
     for name, label in headlines.items():
-        metric = record.metrics[name]
+        metric = _in_long_units(record.metrics[name]) if name == "epoch_s" else record.metrics[name]
         if metric.value is not None or name not in _ONLY_IF_KNOWN:
             unit = "" if metric.value is None else f" {metric.unit}"
             rows.append((label + _beside(record, name), with_spread(metric) + unit))
     return rows
+
+
+def _in_long_units(seconds: Metric) -> Metric:
+    for unit, size in _LONG_UNITS.items():
+        if seconds.value and seconds.value >= 2 * size:
+            return Metric(seconds.value / size, unit, [value and value / size for value in seconds.repeats])
+    return seconds
 
 
 def _beside(record: Record, name: str) -> str:
