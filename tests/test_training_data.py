@@ -1,5 +1,6 @@
 """Users' datasets, from the file to the examples, and what is refused before a model loads."""
 
+import csv
 import json
 import sys
 
@@ -11,7 +12,8 @@ from gratbench.config import Config
 from gratbench.config.training import TrainingConfig
 from gratbench.errors import BadInput, JobFailed
 from gratbench.stages.training import Training
-from gratbench.training.dataset import completion_only, read_dataset
+from gratbench.training.dataset import completion_only, read_dataset, write_examples
+from gratbench.verdicts.training import text_left_out
 
 USER, ASSISTANT = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
 PAIRS = [
@@ -88,6 +90,46 @@ def test_the_same_rows_have_one_digest_however_they_were_saved(tmp_path):
     assert read(jsonl(tmp_path / "fewer.jsonl", PAIRS[:1])).digest != clean
 
 
+def test_a_csv_holds_pairs_of_messages_as_json(tmp_path):
+    def saved(*cells):
+        with (tmp_path / f"{len(cells[1])}.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([("prompt", "completion"), cells])
+        return read(file.name)
+
+    clean = read(jsonl(tmp_path / "rows.jsonl", [{"prompt": [USER], "completion": [ASSISTANT]}]))
+    assert saved(json.dumps([USER]), json.dumps([ASSISTANT])).digest == clean.digest
+    assert not saved(json.dumps([USER]), "A greeting.").examples.is_chat
+
+
+def test_a_chats_tools_reach_the_worker_and_the_digest(tmp_path):
+    tools = [{"type": "function", "function": {"name": "clock"}}]
+    listed, spelt, empty, absent = (
+        read(jsonl(tmp_path / f"{number}.jsonl", [{"messages": [USER, ASSISTANT]} | cells]))
+        for number, cells in enumerate([{"tools": tools}, {"tools": json.dumps(tools)}, {"tools": []}, {}])
+    )
+    assert listed.digest == spelt.digest != empty.digest == absent.digest
+    write_examples(tmp_path / "examples", spelt.examples)
+    assert json.loads((tmp_path / "examples").read_text())["tools"] == tools
+    assert text_left_out(spelt.examples) == []
+
+
+@pytest.mark.parametrize(
+    ("row", "warning"),
+    [
+        ({"instruction": "a" * 10, "input": "b" * 50, "output": "c" * 40, "id": "row-1", "score": 0.5}, ""),
+        (
+            {"instruction": "a" * 10, "context": "b" * 150, "output": "c" * 40},
+            "the column context is not trained on, though it holds 300% as much text",
+        ),
+        ({"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]}, ""),
+        ({"messages": [USER, {"role": "bot", "content": "Hello"}]}, "does not know ('bot' in row 1)"),
+    ],
+)
+def test_text_that_may_not_reach_the_batches_is_a_warning(tmp_path, row, warning):
+    found = text_left_out(read(jsonl(tmp_path / "rows.jsonl", [row])).examples)
+    assert [warning in text for text in found] == ([True] if warning else [])
+
+
 def test_rows_with_nothing_to_learn_are_counted(tmp_path):
     rows = [{"instruction": "a", "output": output} for output in ("b", "", None, " ")]
     examples = read(jsonl(tmp_path / "rows.jsonl", rows)).examples
@@ -104,6 +146,7 @@ def test_rows_with_nothing_to_learn_are_counted(tmp_path):
         ([{"prompt": "a", "completion": ""}], "completion is empty in every row"),
         ([{"text": "a"}, {"text": ["b"]}], "row 2: text must be text, not a list"),
         ([{"text": "\ud83d"}], "row 1: text holds half of a surrogate pair"),
+        ([{"messages": [USER, ASSISTANT], "tools": "a clock"}], "row 1: tools must be a list of tools"),
         ([{"messages": "Hi"}], "row 1: messages must be a list of messages"),
         (
             [{"messages": [USER, {"role": "assistant"}]}],

@@ -17,6 +17,7 @@ from gratbench.training.figures import Step
 from gratbench.training.flops import training_flops
 from gratbench.verdicts import training as verdicts
 from gratbench.views.frontier import frontier_tables
+from gratbench.views.terminal import show_results
 
 QWEN = model_config("Qwen/Qwen3-4B-Base")
 RECIPE = TrainingConfig(optimizer="adamw_8bit")
@@ -191,6 +192,59 @@ def test_rows_that_see_each_other_are_reported():
         0,
         0,
         1,
+    ]
+
+
+@pytest.mark.parametrize(("length", "sign"), [(80, "longer"), (95, None), (105, None), (120, "less time")])
+def test_an_epoch_from_rows_unlike_the_datasets_is_a_warning(length, sign):
+    data, steps = {"tokens": 100_000, "sequences": 1000}, after_warmup([step(lengths=[length] * 8)])
+    warning = verdicts.unfair_sample(RECIPE, data, steps)
+    assert warning is None if sign is None else f"may take {sign} than shown" in warning
+    assert verdicts.unfair_sample(replace(RECIPE, dataset="synthetic-short"), data, steps) is None
+
+
+def terminal_lines(dataset, rates, epoch_s):
+    kinds = ("", "supervised_", "padded_", "nominal_")
+    metrics = {f"{k}tokens_per_s": Metric(rate, "tok/s", []) for k, rate in zip(kinds, rates, strict=True)}
+    repeats = [0.9 * epoch_s, epoch_s, 1.1 * epoch_s] if epoch_s else []
+    record = Record(
+        **dict.fromkeys(("sweep", "fingerprint"), ""),
+        name=f"training trl {dataset}",
+        stage="training",
+        variant="trl",
+        started=0,
+        duration_s=1,
+        environment={},
+        status="ok",
+        config={"training": {"batch": 2, "seq_len": 2048, "dataset": dataset}},
+        metrics=metrics | {"epoch_s": Metric(epoch_s, "s", repeats)},
+    )
+    console = Console(width=80, record=True)
+    show_results(console, [record], [], [])
+    return [" ".join(line.split()) for line in console.export_text().splitlines() if line]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "shown"), [(90, "90.0 ± 9.0 s"), (1800, "30.0 ± 3.0 min"), (10_800, "3.00 ± 0.30 h")]
+)
+def test_the_terminal_shows_each_count_and_an_epoch_that_can_be_read(seconds, shown):
+    assert terminal_lines("rows.jsonl", (1000, 800, 1200, 16_000), seconds) == [
+        "mean ± sd peak GiB",
+        "training trl",
+        "rows.jsonl 1,000 tok/s unknown",
+        "of them supervised 800 tok/s",
+        "with padding 1,200 tok/s",
+        "steps × batch × length 16,000 tok/s",
+        f"an epoch {shown}",
+        "Plan with training's first figure, which counts real tokens.",
+        "Steps × batch × length takes every row for full, and these are shorter.",
+    ]
+
+
+def test_full_rows_need_no_explanation():
+    assert terminal_lines("synthetic", (1000, 999, 1000, 1000), None)[2:] == [
+        "synthetic 1,000 tok/s unknown",
+        "steps × batch × length 1,000 tok/s",
     ]
 
 

@@ -226,7 +226,8 @@ class Training(Stage):
         warnings = [
             *verdicts.swapped_settings(training, ran),
             *verdicts.data_findings(training, data, reply["rows_isolated"]),
-            *filter(None, [verdicts.unsettled(steps)]),
+            *([] if training.synthetic else verdicts.text_left_out(read_dataset(training).examples)),
+            *filter(None, [verdicts.unsettled(steps), verdicts.unfair_sample(training, data, steps)]),
         ]
         return Outcome(
             repeats, once, checks, warnings=warnings, details=details, environment=reply["software"]

@@ -70,7 +70,8 @@ def _read(name: str, subset: str | None, split: str) -> Data:
     examples = examples_of(name, rows)
     hashed = hashlib.sha256(examples.form.encode())
     for example in examples.items:
-        hashed.update(json.dumps([example.prompt, example.completion], default=str, sort_keys=True).encode())
+        parts = [example.prompt, example.completion, *(example.tools or [])]
+        hashed.update(json.dumps(parts, default=str, sort_keys=True).encode())
     return Data(examples, hashed.hexdigest()[:16])
 
 

@@ -1,6 +1,7 @@
 """A table's rows as training examples: a prompt and a completion, both text or both chat messages."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ FORMS = {
     "alpaca": ("instruction", "output"),
     "text": ("text",),
 }
+_OPTIONAL_COLUMNS = {"alpaca": ("input",)}
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 Messages = list[dict[str, Any]]
@@ -27,6 +29,7 @@ class Example:
     row: int
     prompt: Part
     completion: Part
+    tools: list[Any] | None = None  # a chat template writes their schemas into every row
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Examples:
     form: str
     items: list[Example]
     blank_rows: int  # left out: nothing in them could be learnt
+    unused_text: dict[str, float]  # each other column's characters, as a share of those in the used ones
 
     @property
     def is_chat(self) -> bool:
@@ -53,13 +57,27 @@ def examples_of(source: str, rows: Sequence[Row]) -> Examples:
             prompt, completion = _parts(form, row.cells)
             if completion and items and type(completion) is not type(items[0].completion):
                 raise _BadCell(f"text and chat messages are mixed (compare row {items[0].row})")
+            tools = None if isinstance(completion, str) else _list("tools", row.cells.get("tools"), "tools")
         except _BadCell as problem:
             raise BadInput(f"{source}, row {row.line}: {problem}") from None
         if completion:
-            items.append(Example(row.line, prompt, completion))
+            items.append(Example(row.line, prompt, completion, tools or None))
     if not items:
         raise BadInput(f"{source}: {FORMS[form][-1]} is empty in every row")
-    return Examples(form, items, len(rows) - len(items))
+    used = {*FORMS[form], *_OPTIONAL_COLUMNS.get(form, ())}
+    if any(item.tools for item in items):
+        used.add("tools")
+    return Examples(form, items, len(rows) - len(items), _unused_text(rows, used))
+
+
+def _unused_text(rows: Sequence[Row], used: set[str]) -> dict[str, float]:
+    characters: Counter[str] = Counter()
+    for row in rows:
+        for column, cell in row.cells.items():
+            if isinstance(cell, str) or (column in used and cell is not None):
+                characters[column] += len(str(cell))
+    in_use = sum(characters[column] for column in used)
+    return {column: count / in_use for column, count in characters.items() if column not in used}
 
 
 def _parts(form: str, cells: Mapping[str, Any]) -> tuple[Part, Part]:
@@ -69,7 +87,7 @@ def _parts(form: str, cells: Mapping[str, Any]) -> tuple[Part, Part]:
         case "chat" | "sharegpt":
             messages = _messages(FORMS[form][0], cells[FORMS[form][0]])
             return messages[:-1], messages[-1:]
-        case "prompt and completion" if isinstance(cells["prompt"], list):
+        case "prompt and completion" if _is_chat_pair(cells["prompt"], cells["completion"]):
             return _messages("prompt", cells["prompt"]), _messages("completion", cells["completion"])
         case "prompt and completion":
             return _text("prompt", cells["prompt"]), _text("completion", cells["completion"])
@@ -96,15 +114,33 @@ def _text(column: str, cell: Any) -> str:
     return cell
 
 
-def _messages(column: str, cell: Any) -> Messages:
+def _is_chat_pair(prompt: Any, completion: Any) -> bool:
+    """A text prompt may quote a conversation in JSON, so a CSV's completion has to be one too."""
+    answers_in_kind = is_blank(completion) or _spells_messages(completion)
+    return isinstance(prompt, list) or (_spells_messages(prompt) and answers_in_kind)
+
+
+def _spells_messages(cell: Any) -> bool:
+    try:
+        return isinstance(cell, str) and cell.lstrip().startswith("[") and bool(_messages("", cell))
+    except _BadCell:
+        return False
+
+
+def _list(column: str, cell: Any, of: str) -> list[Any]:
     if is_blank(cell):
         return []
     try:
-        turns = json.loads(cell) if isinstance(cell, str) else cell  # as a CSV cell holds them
+        values = json.loads(cell) if isinstance(cell, str) else cell  # as a CSV cell holds them
     except (ValueError, RecursionError):
-        raise _BadCell(f"{column} must be a list of messages, in JSON") from None
-    if not isinstance(turns, list):
-        raise _BadCell(f"{column} must be a list of messages")
+        raise _BadCell(f"{column} must be a list of {of}, in JSON") from None
+    if not isinstance(values, list):
+        raise _BadCell(f"{column} must be a list of {of}")
+    return values
+
+
+def _messages(column: str, cell: Any) -> Messages:
+    turns = _list(column, cell, "messages")
     return [_message(f"message {number} of {column}", turn) for number, turn in enumerate(turns, 1)]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from gratbench.config.training import TrainingConfig
 from gratbench.record import Verdict
+from gratbench.training.examples import Examples
 from gratbench.training.figures import Step, duration
 
 _FEWEST_STEPS_FOR_A_TREND = 6
@@ -14,6 +15,7 @@ _TREND = 1.05
 _STANDARD_ERRORS = 3
 _STALL = 2.0
 _FEWEST_BATCHES, _NEW_SHAPE, _SHARE_WORTH_SAYING = 3, 1.5, 0.1
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def finite_loss(steps: Sequence[Step]) -> Verdict:
@@ -129,6 +131,42 @@ def _early_over_late(costs: Sequence[float]) -> float:
     early, late = costs[: len(costs) // 3], costs[len(costs) // 3 :]
     error = math.sqrt(variance(late) * (1 / len(early) + 1 / len(late)))
     return fmean(early) / fmean(late) if abs(fmean(early) - fmean(late)) > _STANDARD_ERRORS * error else 1.0
+
+
+def text_left_out(examples: Examples) -> list[str]:
+    """What the file holds and the batches may not: either way the user's own epoch would be longer."""
+    found = [
+        f"the column {column} is not trained on, though it holds {share:.0%} as much text as those that are: "
+        "if your run uses it, give the finished rows alone, as text or messages"
+        for column, share in examples.unused_text.items()
+        if share >= _SHARE_WORTH_SAYING
+    ]
+    first_rows: dict[str, int] = {}
+    for example in examples.items:
+        for part in (example.prompt, example.completion):
+            for message in [] if isinstance(part, str) else part:
+                first_rows.setdefault(message["role"], example.row)
+    if unusual := [f"{role!r} in row {row}" for role, row in first_rows.items() if role not in _USUAL_ROLES]:
+        found.append(
+            f"a chat template may leave out messages whose role it does not know ({', '.join(unusual[:3])}): "
+            f"use {', '.join(_USUAL_ROLES)}"
+        )
+    return found
+
+
+def unfair_sample(training: TrainingConfig, data: Mapping[str, int], steps: Sequence[Step]) -> str | None:
+    """A few steps can miss a dataset's rare long rows, or meet one and take it for the rule."""
+    if training.synthetic:
+        return None
+    measured = [step.tokens for step in steps if step.repeat is not None]
+    sampled, whole = fmean(measured) / training.sequences_a_step, data["tokens"] / data["sequences"]
+    if abs(sampled / whole - 1) < _SHARE_WORTH_SAYING:
+        return None
+    return (
+        f"the epoch may take {'longer' if sampled < whole else 'less time'} than shown: the measured "
+        f"sequences held {sampled:,.0f} tokens on average and the dataset's {whole:,.0f}; "
+        "raise training.steps"
+    )
 
 
 def data_findings(training: TrainingConfig, data: Mapping[str, Any], rows_isolated: bool | None) -> list[str]:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -89,9 +90,9 @@ def _render(example: dict[str, Any], tokenizer: Any, completion_only: bool) -> t
         end = tokenizer.eos_token or ""
         return prompt if masked else "", prompt + completion.removesuffix(end) + end
     try:
-        render = tokenizer.apply_chat_template
-        start = render(prompt, tokenize=False, add_generation_prompt=True) if masked else ""
-        return start, render(prompt + completion, tokenize=False)
+        render = partial(tokenizer.apply_chat_template, tools=example["tools"], tokenize=False)
+        start = render(prompt, add_generation_prompt=True) if masked else ""
+        return start, render(prompt + completion)
     except (TemplateError, TypeError, ValueError) as error:
         raise JobFailed(
             f"training.dataset, row {example['row']}: the chat template refuses it ({first_line(error)})"
