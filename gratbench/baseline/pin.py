@@ -111,7 +111,10 @@ def encode(pin: Pin) -> str:
 
 def decode(content: bytes) -> Pin:
     """Raises ValueError. Fields that it does not know are ignored."""
-    document = json.loads(content)
+    try:
+        document = json.loads(content)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not JSON ({error})") from None
     if not isinstance(document, dict) or not isinstance(document.get("format"), int):
         raise ValueError("not a pin; `gratbench pin` writes one")
     if document["format"] != FORMAT:

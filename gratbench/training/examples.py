@@ -74,7 +74,7 @@ def _unused_text(rows: Sequence[Row], used: set[str]) -> dict[str, float]:
     characters: Counter[str] = Counter()
     for row in rows:
         for column, cell in row.cells.items():
-            if isinstance(cell, str) or (column in used and cell is not None):
+            if (cell and isinstance(cell, str | list)) or (column in used and cell is not None):
                 characters[column] += len(str(cell))
     in_use = sum(characters[column] for column in used)
     return {column: count / in_use for column, count in characters.items() if column not in used}

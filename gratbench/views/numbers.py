@@ -19,3 +19,10 @@ def with_spread(metric: Metric | None) -> str:
 
 def _decimals(value: float) -> int:
     return max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0
+
+
+def in_long_units(seconds: Metric) -> Metric:
+    for unit, size in (("h", 3600), ("min", 60)):
+        if seconds.value and seconds.value >= 2 * size:
+            return Metric(seconds.value / size, unit, [value and value / size for value in seconds.repeats])
+    return seconds

@@ -7,12 +7,12 @@ from rich.console import Console
 
 from gratbench.config.training import FULL_ROWS
 from gratbench.quality.price import has_prices
-from gratbench.record import Metric, Record
+from gratbench.record import Record
 from gratbench.verdicts.gap import Explained
 from gratbench.verdicts.quality import gate_of, variant_gates
 from gratbench.verdicts.selection import Sheet
 from gratbench.views.frontier import frontier_tables
-from gratbench.views.numbers import number, with_spread
+from gratbench.views.numbers import in_long_units, number, with_spread
 from gratbench.views.progress import STYLES, say
 from gratbench.views.selection import show_sheets
 
@@ -34,7 +34,6 @@ _HEADLINES = {
 _ONLY_IF_KNOWN = ("request_goodput", "epoch_s")
 _SAME_ON_FULL_ROWS = ("supervised_tokens_per_s", "padded_tokens_per_s")
 _OVERSTATED = 1.05
-_LONG_UNITS = {"h": 3600, "min": 60}
 _MARKS = {
     "pass": " [quality passed]",
     "fail": " [QUALITY FAILED]",
@@ -163,18 +162,11 @@ def _headlines(record: Record) -> list[tuple[str, str]]:
         headlines = {name: label for name, label in headlines.items() if name not in _SAME_ON_FULL_ROWS}
     rows = []
     for name, label in headlines.items():
-        metric = _in_long_units(record.metrics[name]) if name == "epoch_s" else record.metrics[name]
+        metric = in_long_units(record.metrics[name]) if name == "epoch_s" else record.metrics[name]
         if metric.value is not None or name not in _ONLY_IF_KNOWN:
             unit = "" if metric.value is None else f" {metric.unit}"
             rows.append((label + _beside(record, name), with_spread(metric) + unit))
     return rows
-
-
-def _in_long_units(seconds: Metric) -> Metric:
-    for unit, size in _LONG_UNITS.items():
-        if seconds.value and seconds.value >= 2 * size:
-            return Metric(seconds.value / size, unit, [value and value / size for value in seconds.repeats])
-    return seconds
 
 
 def _beside(record: Record, name: str) -> str:

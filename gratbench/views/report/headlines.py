@@ -7,7 +7,7 @@ from gratbench.record import Metric, Record
 from gratbench.verdicts.quality import gate_of
 from gratbench.views.card import single_and_wide
 from gratbench.views.curves import curves, load_of
-from gratbench.views.numbers import number
+from gratbench.views.numbers import in_long_units, number
 from gratbench.views.report.overlay import Layer
 
 
@@ -78,7 +78,10 @@ def _stage_tiles(record: Record) -> list[Tile]:
         case "capacity":
             return [_tile("Sustainable rate", record, "sustainable_rate")]
         case "training":
-            return [_tile("Training", record, "tokens_per_s")]
+            tiles = [_tile("Training", record, "tokens_per_s")]
+            if record.status == "ok" and record.value("epoch_s"):
+                tiles.append(_measured("One epoch", in_long_units(record.metrics["epoch_s"])))
+            return tiles
         case "quality":
             verdict = gate_of(record)
             if record.status != "ok" or not verdict or verdict.verdict == "skipped":
