@@ -1,0 +1,57 @@
+"""`pip install` into the environment that runs this file, done by uv for speed, from pip's own sources."""
+
+import ast
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+PIP = [sys.executable, "-m", "pip"]
+# uv reads none of pip's settings. For each: uv's variable, and what separates its values.
+VARIABLES = {
+    "index-url": ("UV_INDEX_URL", None),
+    "extra-index-url": ("UV_EXTRA_INDEX_URL", " "),
+    "find-links": ("UV_FIND_LINKS", ","),
+    "trusted-host": ("UV_INSECURE_HOST", " "),
+    "cert": ("SSL_CERT_FILE", None),
+    "proxy": ("ALL_PROXY", None),
+}
+
+
+def pip_settings() -> dict[str, str]:
+    listed = subprocess.run([*PIP, "config", "list"], stdout=subprocess.PIPE, text=True, check=True).stdout
+    pairs = [line.partition("=") for line in listed.splitlines()]
+    return {
+        key.removeprefix(section): ast.literal_eval(value)
+        for section in ("global.", "install.", ":env:.")  # as in pip, a later one wins
+        for key, _, value in pairs
+        if key.startswith(section)
+    }
+
+
+def uv_environment(settings: Mapping[str, str]) -> dict[str, str]:
+    """Variables and not flags, since an address may hold a password and command lines are public."""
+    env = {
+        "UV_INDEX_STRATEGY": "unsafe-best-match",  # pip's rule; uv's stops at an index that lacks the pin
+        "UV_COMPILE_BYTECODE": "1",  # or the first engine start that is measured would include it
+    }
+    for key, (variable, separator) in VARIABLES.items():
+        if value := settings.get(key):
+            env[variable] = separator.join(value.split()) if separator else value
+    return env | dict(os.environ)
+
+
+def main(arguments: list[str]) -> int:
+    pins = Path(__file__).with_name("main.txt")
+    if status := subprocess.call([*PIP, "install", "--quiet", "--constraint", pins, "uv"]):
+        return status
+    settings = pip_settings()
+    if settings.get("no-index", "").lower() in ("1", "true", "yes", "on"):
+        arguments = ["--no-index", *arguments]
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--python", sys.executable]
+    return subprocess.call([*uv, *arguments], env=uv_environment(settings))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
