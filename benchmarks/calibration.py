@@ -1,6 +1,6 @@
 """Counts the verdicts of identical runs against one pin, and then of a run that is really slower.
 
-    python benchmarks/calibration.py engine=llamacpp +experiment=calibration --slower engine.slots=6
+    python benchmarks/calibration.py engine=llamacpp +experiment=calibration --slower engine.slots=4
 
 The jobs are planned once. Every run starts its own engine, and every run is counted.
 """

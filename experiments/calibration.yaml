@@ -1,8 +1,9 @@
 # One point below saturation and one at it, short enough to run a dozen times: benchmarks/calibration.py
 stages: [serving]
 repeats: 10
-tolerance:
-  throughput: 0.10  # a batch on llama.cpp waits for the host, whose pace moves by 4% between repeats
+tolerance:  # llama.cpp waits for the host, whose pace moves between repeats and between starts
+  throughput: 0.15
+  latency: 0.20
 engine:
   max_model_len: 1280
 serving:

@@ -20,7 +20,7 @@ def task_of(sweep):
 def in_second_point(command, engine):
     def start(*overrides):
         argv, folder = command(*engine, "-m", "launcher=local", "serving.output_len=2,40", *overrides)
-        sweep = subprocess.Popen(argv, cwd=folder.parent, stdout=subprocess.PIPE, text=True)
+        sweep = subprocess.Popen(argv, cwd=folder.parent, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
         wait_until(lambda: list(folder.glob("002-*/worker.log")))
         return sweep, folder
 
@@ -58,8 +58,15 @@ def test_a_local_job_ends_with_its_sweep(in_second_point, number):
     sweep, folder = in_second_point("serving.output_len=2,1000")
     descendants = psutil.Process(sweep.pid).children(recursive=True)
     sweep.send_signal(number)
-    sweep.communicate()
+    assert len(sweep.communicate()[1].splitlines()) == (number == signal.SIGINT)
     assert not psutil.wait_procs(descendants, timeout=20)[1] and len(records(folder)) == 1
+
+
+def test_a_model_that_changes_under_waiting_jobs_stops_the_sweep(in_second_point, tmp_path):
+    sweep, folder = in_second_point("precision=bf16,fp16")
+    (tmp_path / "model/model.safetensors").touch()
+    assert b"changed after the sweep was submitted" in sweep.communicate()[1]
+    assert sweep.returncode == 1 and len(records(folder)) == 2
 
 
 def test_slurm_gets_a_card_a_requeue_and_the_users_flags(cli, smol_files, tmp_path, monkeypatch):

@@ -56,8 +56,10 @@ def test_a_locked_store_stops_no_measurement_and_resume_fills_one_parent(command
     assert len(runs(store)) == len(before) + 3  # it caught up at the end
 
     (tmp_path / "fragile").unlink()
+    next(folder.glob("002-*/result.json")).unlink()
     assert gratbench_in(folder, "resume", folder).returncode == 0  # from another folder, too
-    parent, failed, good, retried = (run for run in runs(store) if run not in before)
+    parent, failed, deleted, retried, good = (run for run in runs(store) if run not in before)
+    assert deleted[0] == f"{good[0]} [Record deleted]"
     assert (parent[1], failed[1], good[1], retried[1]) == ("FINISHED", "FAILED", "FINISHED", "FINISHED")
     assert failed[0] == f"{retried[0]} [attempt 1]" and {failed[2], good[2], retried[2]} == {parent[0]}
 

@@ -8,12 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from fake_server import whole_reply
 from stand_in import starts, survivors, wait_until
 
 from gratbench.runner.attempts import clear_for_attempt, next_attempt
 from gratbench.runner.compose import compose_jobs
 from gratbench.runner.overrides import read_overrides
-from gratbench.runner.stored_plan import store_plan, stored_plan
+from gratbench.runner.stored_plan import StoredPlan, stored_plan
 
 
 @pytest.fixture
@@ -46,6 +47,7 @@ def test_only_the_failed_job_runs_again_and_its_attempt_stays(half_failed, cli):
     again = cli("resume", half_failed.folder)
     assert again.code == 0 and "Plan: 0 jobs" in again.out and len(starts()) == 3
     assert cli("pin").code == 0
+    assert "Verdict" not in cli("resume").out  # it began without a baseline
 
 
 def test_a_change_is_named_and_nothing_is_mixed(half_failed, cli):
@@ -61,11 +63,25 @@ def test_a_change_is_named_and_nothing_is_mixed(half_failed, cli):
         assert refused.code == 2 and named in refused.err and len(starts()) == 2
         result.write_bytes(before)
 
+    edit(result, lambda record: record["details"].update(code="older"))
+    assert "gratbench's code was older" in cli("resume").err
+    result.write_bytes(before)
+
     # Only a running engine tells its version.
     edit(result, lambda record: record["environment"].update(engine_version="0.11"))
     stopped = cli("resume")
     assert stopped.code == 1 and "engine_version was 0.11 and is 0.0.fake" in stopped.err
-    assert len(half_failed.records) == 1 and not survivors()
+    assert len(half_failed.records) == 2 and not survivors()
+
+
+def test_another_model_behind_the_endpoint_is_not_mixed_in(fake, serve, cli):
+    server = fake(
+        lambda h, body, n: whole_reply(h, body, n) if body["max_tokens"] == 2 else h.answer(500, "")
+    )
+    run = serve(server, "-m", "serving.output_len=2,3")
+    server.pages["/v1/models"] = json.dumps({"data": [{"id": "other"}]})
+    assert "the served model was fake and is other" in cli("resume").err
+    assert [record["attempt"] for record in run.records] == [1, 1]
 
 
 def test_a_copied_sweep_resumes_but_takes_no_other_keys(half_failed, cli, tmp_path):
@@ -112,7 +128,7 @@ def test_a_stored_plan_gives_back_its_configs(tmp_path):
         "seed=3",
     ]
     configs = compose_jobs(read_overrides([*words, "engine.args=[--n,1]", "baseline=null"], multirun=True))
-    store_plan(tmp_path, configs)
+    StoredPlan.of(configs, None).save(tmp_path)
     assert stored_plan(tmp_path).configs == configs
 
 

@@ -2,22 +2,20 @@
 
 import shutil
 import time
-from contextlib import chdir
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from gratbench.baseline.store import configured_baseline
 from gratbench.cli.arguments import Parser
 from gratbench.cli.sweeping import device, only_show, planned, run_plan
 from gratbench.cluster.submit import queue_for
-from gratbench.config import Config
 from gratbench.config.launcher import LauncherConfig
 from gratbench.errors import BadInput
 from gratbench.results import read_records, read_summary, sweep_folder
 from gratbench.runner.compose import compose_jobs
 from gratbench.runner.overrides import read_overrides
 from gratbench.runner.remaining import remaining, require_same_conditions
-from gratbench.runner.stored_plan import store_plan, stored_plan
+from gratbench.runner.stored_plan import StoredPlan, stored_plan
 from gratbench.runner.sweep import Sweep, sole_writer
 from gratbench.views.progress import plain_console, say
 
@@ -33,13 +31,11 @@ def main(argv: list[str]) -> int:
     if len(named) > 1:
         raise BadInput(f"{named[1]}: resume takes one DIR")
     folder = sweep_folder(named[0] if named else None).absolute()
-    with sole_writer(folder):
+    with nullcontext() if args.plan else sole_writer(folder):
         stored = stored_plan(folder)
         launcher = _overridden(stored.configs[0].launcher, overrides)
-        configs = [replace(config, launcher=launcher) for config in stored.configs]
-        # Its MLflow store and its baseline lie there, unless the sweep was copied from another machine.
-        with chdir(stored.working_folder if Path(stored.working_folder).is_dir() else "."):
-            return _resume(folder, configs, stored.configs[0].launcher, args.plan)
+        with stored.at_home():
+            return _resume(folder, stored, launcher, args.plan)
 
 
 def _overridden(launcher: LauncherConfig, overrides: list[str]) -> LauncherConfig:
@@ -52,24 +48,27 @@ def _overridden(launcher: LauncherConfig, overrides: list[str]) -> LauncherConfi
     return replace(launcher, **{name: getattr(new, name) for name in names})
 
 
-def _resume(folder: Path, configs: list[Config], earlier_launcher: LauncherConfig, only_plan: bool) -> int:
-    shared, summary = configs[0], read_summary(folder)
-    baseline, plan = configured_baseline(shared.baseline), planned(configs)
-    sweep = Sweep(summary.sweep, folder, summary.arguments, shared.selection, tolerance=shared.tolerance)
-    if earlier_launcher.name == "slurm" and shutil.which("squeue") and not only_plan:
-        _await_earlier_jobs(earlier_launcher, sweep)
-    sweep.latest, jobs = read_records(folder), plan.jobs
+def _resume(folder: Path, stored: StoredPlan, launcher: LauncherConfig, only_plan: bool) -> int:
+    configs, earlier = [replace(c, launcher=launcher) for c in stored.configs], stored.configs[0].launcher
+    shared, summary, plan = configs[0], read_summary(folder), planned(configs)
+    sweep = Sweep(summary.sweep, folder, summary.arguments, shared.selection)
+    sweep.tolerance, sweep.mlflow_run = shared.tolerance, summary.mlflow_run
+    if earlier.name == "slurm" and shutil.which("squeue") and not only_plan:
+        _await_earlier_jobs(earlier, sweep)
+    try:
+        sweep.latest, jobs = read_records(folder), plan.jobs
+    except BadInput as error:
+        raise BadInput(f"{error}; move that file away to measure its job again") from None
     plan.groups = remaining(plan.groups, sweep)
-    if plan.groups:
-        require_same_conditions(jobs, sweep, here=shared.launcher.name != "slurm")
+    require_same_conditions(jobs if plan.groups else [], sweep, here=launcher.name != "slurm")
     kept = len(jobs) - len(plan.jobs)
     say(plain_console(), f"Resuming {folder}: {kept} of {len(jobs)} jobs have a good Record")
     if only_plan:
-        return only_show(plan, shared, baseline)
-    if shared.launcher != earlier_launcher:
-        store_plan(folder, configs)
+        return only_show(plan, shared, stored.baseline)
+    if launcher != earlier:
+        replace(stored, configs=configs).save(folder)
     with device(plan, shared):
-        return run_plan(plan, sweep, shared, baseline)
+        return run_plan(plan, sweep, shared, stored.baseline)
 
 
 def _await_earlier_jobs(launcher: LauncherConfig, sweep: Sweep) -> None:

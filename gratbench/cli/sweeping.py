@@ -19,6 +19,7 @@ from gratbench.runner.estimate import estimate
 from gratbench.runner.execute import execute
 from gratbench.runner.plan import Job, Plan, make_plan
 from gratbench.runner.remaining import remaining
+from gratbench.runner.stored_plan import StoredPlan
 from gratbench.runner.sweep import Sweep
 from gratbench.verdicts.gap import explain_sweep
 from gratbench.verdicts.selection import selection_sheets
@@ -37,7 +38,7 @@ def start_sweep(configs: list[Config], arguments: list[str], only_plan: bool) ->
     plan.groups = remaining(plan.groups, sweep)
     if only_plan:
         return only_show(plan, shared, baseline)
-    with device(plan, shared), sweep.created(configs):
+    with device(plan, shared), sweep.created(StoredPlan.of(configs, baseline)):
         return run_plan(plan, sweep, shared, baseline)
 
 
@@ -70,7 +71,7 @@ def run_plan(plan: Plan, sweep: Sweep, shared: Config, baseline: Baseline | None
                 if shared.mlflow.enabled:
                     bars.begin("opening MLflow")
                     mlflow.open(sweep.latest)
-                sweep.mlflow_run = mlflow.run_id
+                    sweep.mlflow_run = mlflow.run_id
                 sweep.save(finished=False)
 
                 def recorded(record: Record, folder: Path) -> None:

@@ -1,6 +1,7 @@
 """`gratbench sync`: rebuilds sweeps' MLflow runs from their Records."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,30 +9,40 @@ from gratbench.baseline.compare import stored_comparison
 from gratbench.cli.arguments import Parser
 from gratbench.config import MlflowConfig
 from gratbench.config.rules import check_rules
-from gratbench.errors import JobFailed
+from gratbench.errors import BadInput, JobFailed
 from gratbench.record import write_json
 from gratbench.results import load_results, sweep_folder
 from gratbench.runner.stored_plan import PLAN_FILE, stored_plan
 from gratbench.runner.sweep import sole_writer
 from gratbench.views.mlflow import MlflowView
 from gratbench.views.mlflow_marks import attach_report, log_comparison
+from gratbench.views.mlflow_store import LOCAL_STORE, tracking_uri
+from gratbench.views.progress import warn
 
 
 def main(argv: list[str]) -> int:
     parser = Parser(
         prog="gratbench sync",
-        description="Logs what MLflow lacks of each sweep, to ./mlflow.db or to MLFLOW_TRACKING_URI.",
+        description="Logs what MLflow lacks of each sweep, to its mlflow.db or to MLFLOW_TRACKING_URI.",
     )
     parser.add_argument("folders", nargs="*", metavar="DIR", help="default: the latest sweep")
     parser.add_argument("--experiment", metavar="NAME", help="default: the sweep's mlflow.experiment")
     args = parser.parse_intermixed_args(argv)
-    for folder in list(map(sweep_folder, args.folders or [None])):
-        tracking = stored_plan(folder).configs[0].mlflow if (folder / PLAN_FILE).exists() else MlflowConfig()
-        tracking.experiment = tracking.experiment if args.experiment is None else args.experiment
-        check_rules(tracking, tracking, "mlflow.")
-        with sole_writer(folder):
-            _sync(folder, tracking.experiment)
-    return 0
+    if args.experiment is not None:
+        check_rules(MlflowConfig(experiment=args.experiment), MlflowConfig, "--")
+    status = 0
+    for folder in [sweep_folder(named).absolute() for named in args.folders or [None]]:
+        plan = stored_plan(folder) if (folder / PLAN_FILE).exists() else None
+        tracking = plan.configs[0].mlflow if plan else MlflowConfig()
+        try:
+            with sole_writer(folder), plan.at_home() if plan else nullcontext():
+                _sync(folder, args.experiment or tracking.experiment)
+        except BadInput as error:
+            if len(args.folders) < 2:
+                raise
+            warn(f"Left out: {error}")
+            status = 1
+    return status
 
 
 def _sync(folder: Path, experiment: str) -> None:
@@ -50,4 +61,5 @@ def _sync(folder: Path, experiment: str) -> None:
         attach_report(results, report.read_text(encoding="utf-8"), failures.append)
     if failures:
         raise JobFailed(failures[0].rpartition(";")[0])
-    print(f"MLflow has the {len(results.records)} Records of {folder}")
+    store = Path("mlflow.db").absolute() if tracking_uri() == LOCAL_STORE else "MLFLOW_TRACKING_URI"
+    print(f"{store} has the {len(results.records)} Records of {folder}")

@@ -37,7 +37,8 @@ def main(argv: list[str]) -> int:
         experiment = target.json("/api/2.0/mlflow/experiments/get-by-name?experiment_name=gratbench").get(
             "experiment"
         )
-        page = f"#/experiments/{experiment['experiment_id']}/runs" if experiment else ""
+        runs = "runs?workflowType=machine_learning"  # or the sidebar is that of traces and prompts
+        page = f"#/experiments/{experiment['experiment_id']}/{runs}" if experiment else ""
         address = f"http://{target.host}:{target.port}/{page}"
         print(f"MLflow is at {address} (Ctrl-C ends it)", flush=True)
         if not args.no_browser and (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):

@@ -5,6 +5,8 @@ import subprocess
 import time
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -62,7 +64,8 @@ class LocalQueue(Queue):
             task, executor = self._waiting.popleft(), submitit.LocalExecutor(self._folder)
             executor.update_parameters(timeout_min=self._launcher.timeout_min, stderr_to_stdout=True)
             cards = os.environ.get("CUDA_VISIBLE_DEVICES")
-            self._job = executor.submit(replace(task, submitter=os.getpid(), visible_cards=cards))
+            with _errors_muted():  # its controller inherits them, and answers Ctrl-C with a traceback
+                self._job = executor.submit(replace(task, submitter=os.getpid(), visible_cards=cards))
             self._submitted(task, self._job)
         return bool(self._waiting or (self._job and not self._job.done()))
 
@@ -124,6 +127,18 @@ class SlurmQueue(Queue):
             name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))
         }
         return subprocess.run([*command, f"--name={self._name}"], env=env, capture_output=True, text=True)
+
+
+@contextmanager
+def _errors_muted() -> Iterator[None]:
+    own = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(own, 2)
+        os.close(own)
 
 
 QUEUES: dict[str, type[Queue]] = {"local": LocalQueue, "slurm": SlurmQueue}

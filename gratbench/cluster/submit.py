@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gratbench.cluster.queues import QUEUES, Queue
-from gratbench.cluster.task import Task
+from gratbench.cluster.task import CHANGE_FILE, Task
 from gratbench.config.launcher import LauncherConfig
 from gratbench.errors import JobFailed
 from gratbench.record import Record
@@ -29,7 +29,8 @@ def execute_on(
     display: Display,
     recorded: Callable[[Record, Path], None],
 ) -> None:
-    tasks = [Task(sweep.id, sweep.folder, [job.unprepared() for job in group]) for group in groups]
+    tasks, change = [_task(group, sweep) for group in groups], sweep.folder / CHANGE_FILE
+    change.unlink(missing_ok=True)
     awaited, conditions = [job for task in tasks for job in task.jobs], Conditions(sweep.records)
 
     def gather() -> None:
@@ -39,6 +40,8 @@ def execute_on(
                 sweep.latest[job.folder] = record
                 recorded(record, job.folder)
                 conditions.add(record)  # nodes that start together cannot see each other's Records
+        if change.exists():
+            raise Changed(change.read_text(encoding="utf-8"))
 
     display.begin(f"waiting for {len(tasks)} cluster jobs")
     try:
@@ -55,6 +58,11 @@ def execute_on(
         for job in (job for job in task.jobs if job in awaited):
             record = unrun_record(job, sweep, _ended_early(queue.log_of(task)))
             recorded(record, job.folder)
+
+
+def _task(group: list[Job], sweep: Sweep) -> Task:
+    inputs = {job.number: job.stage.inputs() for job in group if not job.doomed}
+    return Task(sweep.id, sweep.folder, [job.unprepared() for job in group], inputs)
 
 
 def _ended_early(log: Path) -> JobFailed:

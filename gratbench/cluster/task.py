@@ -7,17 +7,20 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import psutil
 from submitit.helpers import DelayedSubmission
 
+from gratbench.files import write_atomically
 from gratbench.results import read_records
 from gratbench.runner.device import device_for
 from gratbench.runner.execute import execute
 from gratbench.runner.plan import Job
 from gratbench.runner.sweep import Sweep
+from gratbench.runner.unchanged import Changed
 
+CHANGE_FILE = "cluster/changed"  # how a job stops the whole sweep
 _REQUEUE_SIGNAL_WAIT_S = 5
 
 
@@ -30,6 +33,7 @@ class Task:
     sweep_id: str
     folder: Path
     jobs: list[Job]
+    inputs: dict[int, dict[str, Any]]  # by job number, as the plan found them
     # Under the local executor, which would outlive a killed sweep and hides every card:
     submitter: int | None = None
     visible_cards: str | None = None
@@ -41,6 +45,8 @@ class Task:
             self._behave_as_a_child(self.submitter)
         try:
             self._run()
+        except Changed as change:
+            write_atomically(self.folder / CHANGE_FILE, str(change).encode())
         except _Terminated:
             time.sleep(_REQUEUE_SIGNAL_WAIT_S)  # a preemption's second signal makes submitit requeue
             raise SystemExit("gratbench: ended by SIGTERM") from None
@@ -54,6 +60,8 @@ class Task:
         jobs = [job.unprepared() for job in self.jobs if not job.ran(sweep.latest.get(job.folder))]
         for job in jobs:
             job.stage.check()
+            if not job.doomed and job.stage.inputs() != self.inputs[job.number]:
+                raise Changed(f"the model or data of {job.name} changed after the sweep was submitted")
             if job.stage.phase != "engine":  # bandwidth is named after a card that only the node sees
                 job.variant = job.stage.subject
         if jobs:

@@ -1,6 +1,7 @@
 """The software and hardware under a measurement."""
 
 import contextlib
+import hashlib
 import json
 import os
 import platform
@@ -63,6 +64,12 @@ def environment(on_card: bool) -> dict[str, Any]:
         "git_dirty": dirty,
         "unknown": unknown,
     }
+
+
+@cache
+def code_digest() -> str:
+    sources = sorted(PACKAGE.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 
 @cache

@@ -4,12 +4,12 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from gratbench.errors import BadInput, JobFailed, disk_is_full, first_line
-from gratbench.hardware.machine import environment
+from gratbench.hardware.machine import code_digest, environment
 from gratbench.hardware.monitor import Monitor
 from gratbench.hardware.nvml import local_card
 from gratbench.metrics import summarise
@@ -48,11 +48,11 @@ def execute(
         log = partial(sweep.engine_log, group[0].number, group[0].variant)
         with Monitor(card) as monitor, SharedEngine(log, monitor.watch) as engine:
             for job in group:
-                clear_for_attempt(job.folder)
                 bench = Bench(job.stage.profile, card, job.folder, monitor, display.advance)
                 record = _run(job, bench, engine, sweep.id, display, conditions)
                 sweep.add(record, job.folder)
                 recorded(record, job.folder)
+                conditions.add(record)
 
 
 def unrun_record(job: Job, sweep: Sweep, failure: JobFailed) -> Record:
@@ -69,6 +69,7 @@ def _run(
 ) -> Record:
     stage, started, began = job.stage, time.time(), time.monotonic()
     facts = _facts(bench.card is not None)
+    clear_once = cache(partial(clear_for_attempt, job.folder))  # a job that is refused keeps its Record
     try:
         if job.doomed:
             raise job.doomed
@@ -77,7 +78,8 @@ def _run(
             display.begin(f"fetching and starting {job.variant}")
             bench.server = engine.server(stage)
             facts["engine_version"] = bench.server.version
-        conditions.require(stage, facts)
+        conditions.require(stage, facts, bench.server.details if bench.server else {})
+        clear_once()
         display.begin(job.name)
         outcome = stage.run(bench)
         result = _measured(outcome, bench, stage.timed)
@@ -93,6 +95,7 @@ def _run(
         if disk_is_full(error):
             raise
         result = _failed(f"{type(error).__name__}: {first_line(error)}", traceback.format_exc(), bench, began)
+    clear_once()
     return _record(job, sweep_id, facts, started, time.monotonic() - began, result)
 
 
@@ -133,7 +136,7 @@ def _measured(outcome: Outcome, bench: Bench, timed: bool) -> dict[str, Any]:
         "metrics": summarise(outcome.repeats) | summarise([outcome.once]),
         "verdicts": outcome.gates + checks,
         "warnings": [redact(warning) for warning in warnings],
-        "details": (bench.server.details if bench.server else {}) | outcome.details,
+        "details": (bench.server.details if bench.server else {}) | outcome.details | {"code": code_digest()},
     }
 
 

@@ -33,6 +33,6 @@ def require_same_conditions(jobs: list[Job], sweep: Sweep, here: bool) -> None:
         conditions = Conditions(sweep.records)
         for job in (job for job in jobs if not job.doomed):
             machine = environment(job.on_card) if here else {"packages": {}}
-            conditions.require(job.stage, machine | job.stage.inputs())
+            conditions.require(job.stage, machine | job.stage.inputs(), {})
     except Changed as change:
         raise BadInput(f"{sweep.folder} cannot be resumed: {change}") from None

@@ -1,11 +1,15 @@
-"""plan.json: every job's resolved config, so that editing an experiment cannot change a sweep that began."""
+"""plan.json: a sweep's configs and baseline, so that no later edit or pin changes a sweep that has begun."""
 
 import json
+from contextlib import AbstractContextManager, chdir
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any, Self
 
 import msgspec
 
+from gratbench.baseline.pin import decode, encode
+from gratbench.baseline.store import Baseline
 from gratbench.config import Config
 from gratbench.errors import BadInput, first_line
 from gratbench.record import SCHEMA, write_json
@@ -15,20 +19,34 @@ PLAN_FILE = "plan.json"
 
 @dataclass(frozen=True)
 class StoredPlan:
-    working_folder: str  # relative paths and mlflow.db are found from there
+    working_folder: str
     configs: list[Config]
+    baseline_name: str
+    pin: dict[str, Any] | None
     schema: int = SCHEMA
 
+    @classmethod
+    def of(cls, configs: list[Config], baseline: Baseline | None) -> Self:
+        name, pin = (baseline.name, json.loads(encode(baseline.pin))) if baseline else ("", None)
+        return cls(str(Path.cwd()), configs, name, pin)
 
-def store_plan(folder: Path, configs: list[Config]) -> None:
-    write_json(folder / PLAN_FILE, asdict(StoredPlan(str(Path.cwd()), configs)))
+    @property
+    def baseline(self) -> Baseline | None:
+        return Baseline(self.baseline_name, decode(json.dumps(self.pin).encode())) if self.pin else None
+
+    def at_home(self) -> AbstractContextManager[None]:
+        """Relative paths and mlflow.db are found from there, unless the sweep came from another machine."""
+        return chdir(self.working_folder if Path(self.working_folder).is_dir() else ".")
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / PLAN_FILE, asdict(self))
 
 
 def stored_plan(folder: Path) -> StoredPlan:
     path = folder / PLAN_FILE
     try:
         plan = msgspec.convert(json.loads(path.read_bytes()), StoredPlan, strict=False)  # "inf" is a number
-        if plan.schema != SCHEMA or not plan.configs:
+        if plan.schema != SCHEMA or not plan.configs or (plan.pin and not plan.baseline):
             raise ValueError("not a plan that this release reads")
     except FileNotFoundError:
         raise BadInput(f"{folder} has no {PLAN_FILE}, so it cannot be resumed: start a new sweep") from None

@@ -12,13 +12,12 @@ from typing import Self
 from filelock import FileLock, Timeout
 
 from gratbench.baseline.compare import Comparison
-from gratbench.config import Config
 from gratbench.config.baseline import ToleranceConfig
 from gratbench.config.quality import SelectionConfig
 from gratbench.errors import BadInput
 from gratbench.record import SCHEMA, Record, write_json
 from gratbench.results import in_plan_order, mark_latest
-from gratbench.runner.stored_plan import store_plan
+from gratbench.runner.stored_plan import StoredPlan
 from gratbench.verdicts.gap import explain_sweep
 from gratbench.verdicts.quality import variant_gates
 from gratbench.verdicts.selection import selection_sheets, sheets_json
@@ -44,12 +43,12 @@ class Sweep:
         return cls(sweep_id, folder, arguments)
 
     @contextmanager
-    def created(self, configs: list[Config]) -> Iterator[None]:
+    def created(self, plan: StoredPlan) -> Iterator[None]:
         """sweep.json comes last: a folder that has it can be resumed, and one that lacks it used again."""
-        with sole_writer(self.folder):
+        with sole_writer(self.folder, "output_dir="):
             _require_new(self.folder)
             try:
-                store_plan(self.folder, configs)
+                plan.save(self.folder)
                 self.save(finished=False)
             except OSError as error:
                 raise BadInput(f"output_dir={self.folder}: {error.strerror}") from None
@@ -91,7 +90,7 @@ class Sweep:
 
 
 @contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
+def sole_writer(folder: Path, key: str = "") -> Iterator[None]:
     lock = FileLock(folder / ".lock", timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -99,7 +98,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
     except Timeout:
         raise BadInput(f"{folder} is in use: its sweep is still running") from None
     except OSError as error:
-        raise BadInput(f"output_dir={folder}: {error.strerror}") from None
+        raise BadInput(f"{key}{folder}: {error.strerror}") from None
     try:
         yield
     finally:

@@ -6,13 +6,15 @@ from dataclasses import asdict
 from typing import Any
 
 from gratbench.errors import JobFailed
+from gratbench.hardware.machine import code_digest
 from gratbench.record import Record, digest
 from gratbench.stages.base import Stage
 
 # The size of the host's memory is left out: it moves by some megabytes from one boot to the next.
+# So is the git commit, which also moves with a pin or a README; the digest of the code stands for it.
 _MACHINE = (
     *("card", "card_memory_bytes", "capability", "driver", "cuda", "power_limit_w"),
-    *("cpu", "cpu_cores", "system", "python", "git_commit", "git_dirty"),
+    *("cpu", "cpu_cores", "system", "python"),
 )
 _MOST_NAMED = 4
 
@@ -37,12 +39,11 @@ class Conditions:
             self._require(facts)
             self._facts |= facts
 
-    def require(
-        self, stage: Stage, environment: Mapping[str, Any], details: Mapping[str, Any] | None = None
-    ) -> None:
-        """For as much of a job's environment as is known so far."""
+    def require(self, stage: Stage, environment: Mapping[str, Any], details: Mapping[str, Any]) -> None:
+        """For as much of a job's environment and details as is known so far."""
         if self._facts:
-            self._require(_scoped(stage.name, asdict(stage), environment, details or {}))
+            known = {"code": code_digest(), **details}
+            self._require(_scoped(stage.name, asdict(stage), environment, known))
 
     def _require(self, facts: Facts) -> None:
         changes = [
@@ -67,4 +68,7 @@ def _scoped(
     scopes = dict.fromkeys(_MACHINE, "all") | {"engine_version": engine, "model_revision": job, "data": job}
     facts = {(name, scope): environment.get(name) for name, scope in scopes.items()}
     facts |= {(name, interpreter): version for name, version in environment["packages"].items()}
+    facts["gratbench's code", "all"] = details.get("code")
+    if config.get("engine", {}).get("url"):
+        facts["the served model", digest([config["engine"], config["model"]])] = details.get("served_model")
     return {key: value for key, value in facts.items() if value is not None}

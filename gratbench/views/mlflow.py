@@ -16,6 +16,7 @@ from gratbench.views.quality_files import QUALITY_FILES
 
 _PARAMS_A_BATCH = 100
 _LONGEST_VALUE = 5000
+_NO_RECORD = " [Record deleted]"
 _CURVES = ("output_throughput", "mean_ttft_ms", "mean_tpot_ms")
 
 
@@ -24,6 +25,7 @@ class _Child:
     id: str
     tags: dict[str, str]
     whole: bool  # a run is ended last, so one that was cut off is still RUNNING
+    has_record: bool = False
 
 
 class MlflowView:
@@ -78,7 +80,7 @@ class MlflowView:
         runs = list(self._runs_of_sweep())
         parent = next((run for run in runs if run.data.tags["stage"] == "sweep"), None) or self._new_parent()
         self._children = {
-            (tags["fingerprint"], int(tags.get("attempt", 1))): _Child(
+            (tags["fingerprint"], run.info.start_time): _Child(
                 run.info.run_id, tags, run.info.status != "RUNNING"
             )
             for run in runs
@@ -123,15 +125,15 @@ class MlflowView:
 
     def _log_record(self, record: Record, files: list[Path], labels: dict[str, str]) -> None:
         """`labels` are the tags that later Records can change."""
-        key, labels = (record.fingerprint, record.attempt), labels | {"mlflow.parentRunId": str(self.run_id)}
+        key, labels = _key(record), labels | {"mlflow.parentRunId": str(self.run_id)}
         if key not in self._children:
             tags = _tags(record) | labels
-            run = self._client.create_run(self._experiment, int(1000 * record.started), tags)
+            run = self._client.create_run(self._experiment, key[1], tags)
             self._children[key] = _Child(run.info.run_id, tags, whole=False)
         child = self._children[key]
         for name, value in labels.items() - child.tags.items():
             self._client.set_tag(child.id, name, value)
-        child.tags |= labels
+        child.tags, child.has_record = child.tags | labels, True
         if child.whole:
             return
         self._log_params(child.id, flatten(record.config))
@@ -147,9 +149,13 @@ class MlflowView:
         records = list(self._latest.values())
         by_fingerprint = {record.fingerprint: record for record in records}
         self._log_jobs(list(self._latest))
+        for child in self._children.values() if whole else ():
+            if not child.has_record:
+                name = child.tags["mlflow.runName"].removesuffix(_NO_RECORD)
+                self._client.set_tag(child.id, "mlflow.runName", name + _NO_RECORD)
         for explained in explain_sweep(records):
             record = by_fingerprint[explained.fingerprint]
-            run = self._children[record.fingerprint, record.attempt].id
+            run = self._children[_key(record)].id
             parts = asdict(explained.gap) if explained.gap else {}
             self._log_metrics(
                 run, {f"gap.{k}": v for k, v in parts.items() if type(v) in (int, float)}, record
@@ -198,6 +204,11 @@ class MlflowView:
                         f"{folder}/{m} by {axis}": v for m in _CURVES if (v := point.value(m)) is not None
                     }
                     self._log_metrics(self.run_id, values, point, int(point.config["serving"][axis]))
+
+
+def _key(record: Record) -> tuple[str, int]:
+    """With its start, as a job whose Record was deleted is measured again under the same attempt."""
+    return record.fingerprint, int(1000 * record.started)
 
 
 def _name(record: Record, mark: str | None) -> str:

@@ -24,9 +24,7 @@ def log_comparison(results: Results, comparison: Comparison, warn: Warn) -> None
 
     def log(client: Any, parent: Any) -> None:
         name, children = _key(comparison.baseline), f"tags.mlflow.parentRunId = '{parent.info.run_id}'"
-        attempts = sorted(
-            _runs(client, parent, children), key=lambda run: int(run.data.tags.get("attempt", 1))
-        )
+        attempts = sorted(_runs(client, parent, children), key=lambda run: run.info.start_time)
         runs = {run.data.tags.get("fingerprint"): run for run in attempts}
         for run in runs.values():  # those of a pin that this name had before
             for stale in (key for key in run.data.tags if key.startswith(f"compare.{name}.")):
