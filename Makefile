@@ -38,7 +38,8 @@ install: $(OWN_ENVIRONMENT)
 environments: .venv-vllm/installed .venv-unsloth/installed
 
 test: install
-	.venv/bin/python -m pytest
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not timed'
+	.venv/bin/python -m pytest -m timed
 
 lint: install
 	.venv/bin/ruff check .

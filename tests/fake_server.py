@@ -122,7 +122,10 @@ def _as_engine(argv):
         if body["max_tokens"] == 14 or ("--stall-first" in argv and number == 1):
             print("hanging")
             time.sleep(600)
-        whole_reply(handler, body, number)
+        # Slow enough that a busy machine's delays do not make the point invalid.
+        tokens = body["max_tokens"]
+        handler.stream(0.3, *[delta(content=" the"), max(0.04, 0.3 / tokens)] * tokens)
+        handler.stream(delta("length"), usage(tokens), DONE)
 
     port = int(argv[argv.index("--port") + 1])
     if "--lose-first-port" in argv and len(starts.read_text().splitlines()) == 1:

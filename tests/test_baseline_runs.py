@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.timed
+
 # Long answers, since a busy machine may delay any one read by some milliseconds.
 LOAD = ["repeats=4", "serving.concurrency=1", "serving.requests=1", "serving.output_len=100"]
 

@@ -9,6 +9,8 @@ import psutil
 import pytest
 from stand_in import starts, survivors, wait_until
 
+pytestmark = pytest.mark.timed
+
 
 def task_of(sweep):
     found = psutil.Process(sweep.pid).children(recursive=True)

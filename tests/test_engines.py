@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
 from stand_in import starts, survivors
+
+pytestmark = pytest.mark.timed
 
 
 def test_one_start_serves_every_point_on_loopback_and_leaves_nothing(gratbench, engine):

@@ -13,6 +13,8 @@ import pytest
 from fake_server import whole_reply
 from stand_in import survivors, wait_until
 
+pytestmark = pytest.mark.timed
+
 ON_A_FAKE_CARD = """
 import sys
 from fake_nvml import FakeCard, fake_nvml

@@ -16,6 +16,8 @@ from gratbench.runner.compose import compose_jobs
 from gratbench.runner.overrides import read_overrides
 from gratbench.runner.stored_plan import StoredPlan, stored_plan
 
+pytestmark = pytest.mark.timed
+
 
 @pytest.fixture
 def half_failed(gratbench, engine, tmp_path):

@@ -9,6 +9,8 @@ from fake_server import DONE, delta, event, usage, whole_reply
 
 from gratbench.metrics.serving import FAILURES
 
+pytestmark = pytest.mark.timed
+
 TOKEN = delta(content=" the")
 FAULTS = {
     "http": ("http_error", lambda handler: handler.answer(500, "overloaded")),

@@ -18,6 +18,8 @@ from gratbench.load.row import Row
 from gratbench.load.schedule import arrivals
 from gratbench.load.server_side import parse_page
 
+pytestmark = pytest.mark.timed
+
 
 def test_every_request_lies_between_the_server_s_own_times(metronome, serve):
     server = metronome("--ttft-ms", 200, "--itl-ms", 20, "--tokens-per-chunk", 3)
