@@ -55,3 +55,10 @@ def test_a_hub_that_is_out_of_reach(hub):
         deaf.bind(("127.0.0.1", 0))
         line = fit("org/any", hub | {"HF_ENDPOINT": f"http://me:password@127.0.0.1:{deaf.getsockname()[1]}"})
     assert "the hub cannot be reached" in line and "check the network" in line and "password" not in line
+
+
+def test_a_hub_that_never_answers(hub):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        line = fit("org/any", hub | {"HF_ENDPOINT": address, "HF_HUB_ETAG_TIMEOUT": "1"})
+    assert "the hub cannot be reached (timed out)" in line

@@ -3,11 +3,28 @@
 import errno
 import re
 from http import HTTPStatus
+from typing import Any
 
 from gratbench.errors import Fault, first_line
 
 _OR_A_FOLDER = "or give a local folder"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
+
+
+def limit_hub_waits() -> None:
+    """The library lists a repository with no time-out, so a silent hub would stall even a cached model."""
+    from huggingface_hub import get_session  # slow to import
+
+    hooks = get_session().event_hooks["request"]
+    if _limit_wait not in hooks:
+        hooks.append(_limit_wait)
+
+
+def _limit_wait(request: Any) -> None:
+    from huggingface_hub.constants import HF_HUB_ETAG_TIMEOUT
+
+    waits = request.extensions["timeout"]
+    waits.update({phase: HF_HUB_ETAG_TIMEOUT for phase in waits if waits[phase] is None})
 
 
 def hub_fault(error: BaseException, revision: str | None = None) -> Fault:

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from gratbench.errors import BadInput, JobFailed, first_line
-from gratbench.models.hub import hub_fault
+from gratbench.models.hub import hub_fault, limit_hub_waits
 from gratbench.paths import CONF
 from gratbench.record import digest
 
@@ -91,6 +91,7 @@ def snapshot(source: str, revision: str | None, patterns: tuple[str, ...] = SMAL
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()  # they would tear ours
+    limit_hub_waits()
     try:
         path = Path(snapshot_download(source, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # its HTTP client's errors pass through, and differ between releases
