@@ -107,7 +107,10 @@ def _json(path: Path, text: str) -> Iterator[tuple[int, Any]]:
         try:
             value = json.loads(source)
         except json.JSONDecodeError as error:
-            raise BadInput(f"{path}, line {line + error.lineno - 1}: not JSON ({error.msg})") from None
+            raise BadInput(
+                f"{path}, line {line + error.lineno - 1}: not JSON ({error.msg}); "
+                "the file must be one list of objects, or have one whole object a line"
+            ) from None
         except (ValueError, RecursionError) as error:
             raise BadInput(f"{path}, line {line}: not JSON ({first_line(error)[:100]})") from None
         yield from enumerate(value, 1) if is_list else [(line, value)]

@@ -121,6 +121,11 @@ def test_one_column_keeps_its_commas(from_file):
         ("a.csv", "prompt,output_len\na,1.234\n", "row 2: output_len is '1.234'"),
         ("a.csv", "prompt\né".encode("cp1252"), "line 2: not UTF-8"),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": \n', "line 2: not JSON"),
+        (
+            "a.json",
+            '{\n "data": [{"prompt": "a"}]\n}\n',
+            "one list of objects, or have one whole object a line",
+        ),
         ("a.jsonl", '{"text": "a"}', "needs a column prompt or conversations; it has text"),
         ("a.jsonl", '{"prompt": ["a"]}', "row 1: the prompt is not text"),
         ("a.xlsx", "x", "must end in one of"),
