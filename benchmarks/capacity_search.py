@@ -3,6 +3,7 @@
 python benchmarks/capacity_search.py
 """
 
+import argparse
 import json
 import subprocess
 import sys
@@ -36,4 +37,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__.partition("\n")[0]).parse_args()
     main()

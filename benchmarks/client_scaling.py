@@ -3,6 +3,7 @@
 python benchmarks/client_scaling.py
 """
 
+import argparse
 import contextlib
 import json
 import subprocess
@@ -45,4 +46,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__.partition("\n")[0]).parse_args()
     main()

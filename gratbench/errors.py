@@ -41,7 +41,12 @@ def disk_is_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
+def closest(word: str, known: Iterable[str]) -> str | None:
+    by_lower = {option.lower(): option for option in known}
+    return next((by_lower[close] for close in difflib.get_close_matches(word.lower(), by_lower, n=1)), None)
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     options = list(known)
-    close = difflib.get_close_matches(word, options, n=1)
-    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(options)}"
+    close = closest(word, options)
+    return f"did you mean {close}?" if close else f"choose from {', '.join(options)}"

@@ -50,6 +50,9 @@ REFUSALS = [
     ("hydra.sweep.dir=x", "output_dir says where"),
     ("stages=[serving", "stages: cannot read its value"),
     ("comprae", "comprae: not a command"),
+    ("rate=4", "rate: no such key; did you mean serving.rate?"),
+    ("xyzzy=4", "xyzzy: no such key; --cfg lists them"),
+    ("precision=FP8", "did you mean fp8?"),
     ("--nonsense", "--nonsense"),
 ]
 
@@ -61,6 +64,23 @@ def test_refusal(arguments, message, capsys, tmp_path, monkeypatch):
     out, err = capsys.readouterr()
     assert message in err and err.count("\n") == 1 and "hunter2" not in err
     assert not out and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "meant"),
+    [("docter", "doctor"), ("fit qwen3-8 --gpu 5090", "qwen3-8b"), ("fit model=qwen3-8b", "qwen3-8b")],
+)
+def test_a_slip_of_the_hand_gets_the_word_that_was_meant(arguments, meant, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    command = [sys.executable, "-m", "gratbench", *arguments.split()]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 and done.stderr.endswith(f"did you mean {meant}?\n")
+
+
+def test_the_plan_warns_of_a_closed_loop_that_cannot_fill(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["profile=cpu", "stages=[serving]", "serving.concurrency=64", "--plan"]) == 0
+    assert "serving.requests=4 cannot fill a closed loop of 64" in " ".join(capsys.readouterr().out.split())
 
 
 @pytest.mark.parametrize("arguments", ["--help", "profile=cpu repeats=0", "fit qwen3-8b --gpu 5090"])

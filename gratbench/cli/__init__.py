@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 
-from gratbench.errors import BadInput, JobFailed
+from gratbench.errors import BadInput, JobFailed, closest
 from gratbench.redact import redact
 
 COMMANDS = ("compare", "doctor", "fit", "pin", "report", "rerun", "resume", "select", "sync", "ui")
@@ -21,6 +21,13 @@ def main(argv: list[str] | None = None) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs with SIGINT ignored
         signal.signal(number, signal.default_int_handler)  # unwinds, stopping every child
     try:
+        if (
+            command == "run"
+            and arguments
+            and arguments[0].isalpha()
+            and (meant := closest(arguments[0], COMMANDS))
+        ):
+            raise BadInput(f"{arguments[0]}: not a command; did you mean {meant}?")
         return int(importlib.import_module(f"gratbench.cli.{command}").main(rest))
     except (BadInput, JobFailed) as error:
         print(f"gratbench: {' '.join(redact(str(error)).splitlines())}", file=sys.stderr)

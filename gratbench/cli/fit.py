@@ -7,10 +7,10 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from gratbench.cli.arguments import Parser
-from gratbench.errors import BadInput
+from gratbench.errors import BadInput, JobFailed, closest
 from gratbench.hardware.catalogue import Card, cards, find_card
 from gratbench.hardware.nvml import local_card
-from gratbench.models.source import model_config
+from gratbench.models.source import model_config, presets
 from gratbench.sizing.architecture import CannotSize, read_architecture
 from gratbench.sizing.checkpoint import checkpoint_precision
 from gratbench.sizing.fit import Device, Fit, Workload, fit
@@ -40,9 +40,21 @@ def answer_to(argv: list[str]) -> Fit:
 def _sized(args: argparse.Namespace) -> Fit:
     device = _device(args)
     try:
-        return _answer(model_config(args.model, args.revision), device, args)
+        return _answer(_config(args.model, args.revision), device, args)
     except CannotSize as error:
         raise CannotSize(f"{args.model}: {error}") from error
+
+
+def _config(model: str, revision: str | None) -> dict[str, Any]:
+    try:
+        return model_config(model, revision)
+    except JobFailed:
+        # Only now, as a few hub ids have no owner either.
+        if "/" not in model and model not in presets() and (meant := closest(model, presets())):
+            raise BadInput(
+                f"{model}: not a preset, and not to be had from the hub; did you mean {meant}?"
+            ) from None
+        raise
 
 
 def _answer(config: dict[str, Any], device: Device, args: argparse.Namespace) -> Fit:

@@ -18,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from gratbench.config import Config
 from gratbench.config.quality import SHIPPED_CORPORA
-from gratbench.errors import BadInput, first_line, suggestion
+from gratbench.errors import BadInput, closest, first_line, suggestion
 from gratbench.models.source import canonical, presets
 from gratbench.paths import CONF
 from gratbench.record import flatten
@@ -120,9 +120,7 @@ def _set(tree: DictConfig, key: str, value: Any) -> None:
         )
         raise BadInput(f"{key}: gratbench runs the jobs itself; {instead}")
     if key not in _KEYS and not key.startswith(_CHECKPOINT):
-        section = [known for known in _KEYS if known.startswith(f"{key}.")]
-        hint = f"it is a section, with keys such as {section[0]}" if section else suggestion(key, _KEYS)
-        raise BadInput(f"{key}: no such key; {hint if len(hint) < 100 else '--cfg lists them'}")
+        raise BadInput(f"{key}: no such key; {_key_hint(key)}")
     if key == "stages" and isinstance(value, str):
         value = [value]
     if key == "serving.input_len" and isinstance(value, str) and value.isascii() and value.isdigit():
@@ -131,6 +129,13 @@ def _set(tree: DictConfig, key: str, value: Any) -> None:
         OmegaConf.update(tree, key, value, merge=False, force_add=key.startswith(_CHECKPOINT))
     except OmegaConfBaseException:
         raise BadInput(f"{key}={'null' if value is None else value}: must be {_kind(tree, key)}") from None
+
+
+def _key_hint(key: str) -> str:
+    if section := [known for known in _KEYS if known.startswith(f"{key}.")]:
+        return f"it is a section, with keys such as {section[0]}"
+    meant = " or ".join(known for known in _KEYS if known.endswith(f".{key}")) or closest(key, _KEYS)
+    return f"did you mean {meant}?" if meant else "--cfg lists them"
 
 
 def _kind(tree: DictConfig, key: str) -> str:

@@ -53,12 +53,12 @@ def estimate(jobs: Sequence[Job], pin: Pin | None) -> Estimate:
             None, "the baseline has none of these jobs, and no rate or catalogued card bounds them"
         )
     parts = {
-        f"{len(timed)} as in the baseline": timed,
-        f"{len(floors)} by their arrivals or a card's catalogue peak, without start-up": floors,
-        f"{len(jobs) - len(timed) - len(floors)} not counted": len(timed) + len(floors) < len(jobs),
+        f"{len(timed):,} as in the baseline": timed,
+        f"{len(floors):,} by their arrivals or a card's catalogue peak, without start-up": floors,
+        f"{len(jobs) - len(timed) - len(floors):,} not counted": len(timed) + len(floors) < len(jobs),
     }
     basis = "; ".join(part for part, present in parts.items() if present)
-    return Estimate(sum(timed) + sum(floors), f"at least {{}} (of {len(jobs)} jobs, {basis})")
+    return Estimate(sum(timed) + sum(floors), f"at least {{}} (of {len(jobs):,} jobs, {basis})")
 
 
 def _floor_s(stage: Stage) -> float:

@@ -15,7 +15,13 @@ from gratbench.models.described import settings_of
 from gratbench.stages.base import Outcome
 from gratbench.stages.bench import Bench
 from gratbench.stages.under_load import UnderLoad
-from gratbench.verdicts.serving import client_delay, failed_requests, pause_warnings, serving_warnings
+from gratbench.verdicts.serving import (
+    client_delay,
+    failed_requests,
+    pause_warnings,
+    serving_warnings,
+    unfilled_loop,
+)
 
 _MOST_AT_ONCE = 20_000  # one address has about 28,000 ports
 
@@ -44,6 +50,9 @@ class Serving(UnderLoad):
                 f"serving.concurrency: {at_once:,} streams need {at_once + SPARE_FILES:,} open files, "
                 f"and the limit is {open_files:,}; raise it with `ulimit -n`"
             )
+
+    def prepare(self) -> list[str]:
+        return super().prepare() + unfilled_loop(self.serving)
 
     def run(self, bench: Bench) -> Outcome:
         serving, session = self.serving, self.warm_session(bench)

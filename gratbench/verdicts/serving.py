@@ -125,8 +125,10 @@ def _about_load(serving: ServingConfig, metrics: Mapping[str, Metric]) -> list[s
             f"requests waited {wait:,.0f} ms on average for one of serving.concurrency={serving.concurrency} "
             "slots; that wait is in no latency, and so counts against no serving.slo limit"
         )
+    return warnings + unfilled_loop(serving)
+
+
+def unfilled_loop(serving: ServingConfig) -> list[str]:
     if serving.closed_loop and serving.requests < (serving.concurrency or 0):
-        warnings.append(
-            f"serving.requests={serving.requests} cannot fill a closed loop of {serving.concurrency}"
-        )
-    return warnings
+        return [f"serving.requests={serving.requests} cannot fill a closed loop of {serving.concurrency}"]
+    return []

@@ -1,5 +1,6 @@
 """Fetches a dataset through `datasets`, and saves it as one Parquet file."""
 
+import textwrap
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +16,9 @@ def run(request: dict[str, Any], progress: Callable[[float], None]) -> dict[str,
     except ValueError as error:  # an unknown split or subset, which the message lists
         return {"refusal": " ".join(str(error).split())[:300]}
     except Exception as error:  # its HTTP client's errors pass through, and differ between releases
+        cause = textwrap.shorten(first_line(error), 200, placeholder=" ...")
         raise JobFailed(
-            f"cannot get training.dataset={request['name']} from the hub ({first_line(error)[:200]}): "
+            f"cannot get training.dataset={request['name']} from the hub ({cause}): "
             "check the name and the network, or set training.dataset=synthetic"
         ) from None
     if dataset.data.nbytes > request["most_bytes"]:
