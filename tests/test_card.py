@@ -26,6 +26,11 @@ def test_the_card_is_filled_in_from_records(tmp_path):
     assert card.endswith(": synthetic data")
 
 
+def test_a_loop_is_only_as_wide_as_its_requests(tmp_path):
+    card = card_markdown(save(tmp_path / "a", loop(1), loop(64, "serving.requests=4")))
+    assert "aggregate@4 " in card and "@64" not in card
+
+
 def test_what_is_missing_invalid_or_impossible_says_so(tmp_path):
     random = "model.weights=random"
     card = card_markdown(save(tmp_path / "a", loop(1, random), loop(64, random, status="invalid")))

@@ -24,6 +24,7 @@ _WORKLOAD_KEYS = {
     "quality": ("quality.concurrency",),
     "training": ("training.seq_len", "training.batch", "training.grad_accum"),
 }
+_ARRIVALS = ("serving.arrival", "seed", "serving.burstiness")
 _INCIDENTAL = ("engine.url", "repeats")
 
 
@@ -63,6 +64,8 @@ class Partners:
         alike = [pinned for pinned, other in self._workloads if other == work]
         if not alike:
             nearest = min((_differences(other, work) for _, other in self._workloads), key=len)
+            if "inf" in nearest.get("serving.rate", ()):  # which has no arrivals to differ in
+                nearest = {key: values for key, values in nearest.items() if key not in _ARRIVALS}
             return f"no pinned point has its workload; the nearest differs in {', '.join(nearest)}"
         distances = [_distance(pinned, point) for pinned in alike]
         if (ties := distances.count(min(distances))) > 1:

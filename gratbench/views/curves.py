@@ -21,7 +21,9 @@ class Curve:
 
 
 def load_of(record: Record) -> float:
-    return float(record.config["serving"]["concurrency" if closed_loop(record) else "rate"])
+    """Its rate, or its streams: a closed loop is no wider than its requests can fill."""
+    serving = record.config["serving"]
+    return float(min(serving["concurrency"], serving["requests"]) if closed_loop(record) else serving["rate"])
 
 
 def curves(records: Sequence[Record]) -> list[Curve]:
