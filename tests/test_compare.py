@@ -88,6 +88,7 @@ def test_points_match_by_workload_not_by_port_path_or_order(held):
     [
         (lambda: loop(1), lambda: loop(1, "serving.output_len=8"), "serving.output_len"),
         (lambda: paced(4), lambda: paced(4, "seed=1"), "seed"),
+        (lambda: paced(4), lambda: loop(1), "serving.rate, serving.concurrency"),
         (lambda: loop(1), lambda: loop(1, "profile=cpu", "serving.requests=100"), "profile"),
         (
             lambda: loop(1, "serving.dataset=/rows.csv"),
@@ -101,6 +102,15 @@ def test_other_work_has_no_partner_and_is_no_pass(held, before, after, key):
     assert comparison.verdict == "unmatched" and not comparison.passed()
     assert comparison.only_in_sweep[0].reason.endswith(f"differs in {key}")
     assert len(comparison.only_in_baseline) == 1
+
+
+def test_a_regression_with_no_recorded_cause_points_at_the_machine(versus):
+    assert "run it again to tell" in versus([loop(1)], [loop(1, tpot=20)]).out
+
+
+def test_a_regression_with_a_changed_key_does_not(versus):
+    result = versus([loop(1)], [loop(1, "precision=fp8", tpot=20)])
+    assert result.code == 1 and "run it again to tell" not in result.out
 
 
 def test_a_named_length_is_its_number(held):

@@ -14,9 +14,10 @@ from gratbench.runner.overrides import GROUPS, options, read_overrides
 
 _EXAMPLES = """\
 examples:
+  gratbench                       every stage once, in this machine's profile
   gratbench -m serving.rate=1,4,16,64
   gratbench -m serving.concurrency=1,16 'stages=[bandwidth,serving]'
-  gratbench +experiment=grid
+  gratbench +experiment=grid      without a GPU: grid-cpu
   gratbench engine=endpoint engine.url=http://127.0.0.1:8000 'stages=[serving]'
 
 other commands, each with its own --help:

@@ -49,9 +49,7 @@ def estimate(jobs: Sequence[Job], pin: Pin | None) -> Estimate:
     if len(timed) == len(jobs):
         return Estimate(sum(timed), "about {}, which the same jobs took in the baseline")
     if not (timed or floors):
-        return Estimate(
-            None, "the baseline has none of these jobs, and no rate or catalogued card bounds them"
-        )
+        return Estimate(None, "no baseline has these jobs, and no rate or catalogued card bounds them")
     parts = {
         f"{len(timed):,} as in the baseline": timed,
         f"{len(floors):,} by their arrivals or a card's catalogue peak, without start-up": floors,

@@ -31,6 +31,8 @@ def summary(comparison: Comparison) -> str:
 
 
 def remedy(comparison: Comparison) -> str | None:
+    if comparison.verdict == "regressed" and not comparison.differences:
+        return "No recorded setting or version differs. Other load or heat can do this: run it again to tell."
     open_ones = [change for _, change in comparison.gated if change.verdict == "inconclusive"]
     needed = [change.repeats_needed for change in open_ones if change.repeats_needed]
     if not needed:
@@ -62,21 +64,25 @@ def shown(pair: Pair) -> list[Change]:
 
 def cells(change: Change) -> list[str]:
     figures = ["unknown" if value is None else number(value) for value in (change.baseline, change.value)]
-    interval = "{:+.1%} to {:+.1%}".format(*change.interval) if change.interval else ""
+    interval = "{:+z.1%} to {:+z.1%}".format(*change.interval) if change.interval else ""
     needs = f"needs {change.repeats_needed} repeats" if change.repeats_needed else None
     remarks = "; ".join(filter(None, [change.note, needs]))
     verdict = f"{change.verdict} ±{100 * (change.tolerance or 0):g}%" if change.verdict else "not gated"
     return [
         change.metric,
         *figures,
-        "" if change.change is None else f"{change.change:+.1%}",
+        "" if change.change is None else f"{change.change:+z.1%}",
         interval,
         verdict + (f" ({remarks})" if remarks else ""),
     ]
 
 
 def show_comparison(console: Console, comparison: Comparison) -> None:
-    say(console, f"Against {comparison.baseline}, sweep {comparison.baseline_sweep}", "bold")
+    say(
+        console,
+        f"{comparison.sweep} against {comparison.baseline}, sweep {comparison.baseline_sweep}",
+        "bold",
+    )
     if comparison.points:
         say(console, "What differs:" if comparison.differences else "Config and environment are the same.")
         for one in comparison.differences:

@@ -87,7 +87,8 @@ def _show_findings(console: Console, records: Sequence[Record]) -> None:
         if record.reason:
             findings.setdefault((record.status, record.reason), []).append(record.name)
         elif (verdict := gate_of(record)) and verdict.verdict == "fail":
-            findings.setdefault(("failed", f"the quality gate: {verdict.detail}"), []).append(record.name)
+            text = f"the quality gate: {verdict.detail}. The replies are in the Record's predictions.jsonl"
+            findings.setdefault(("failed", text), []).append(record.name)
     for (kind, text), names in findings.items():
         where = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
         say(console, f"{kind.capitalize()} ({where}): {text}", STYLES.get(kind, "yellow"))
