@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import time
 
 import psutil
 import pytest
@@ -33,12 +34,14 @@ def records(folder):
     return [json.loads(path.read_text()) for path in sorted(folder.glob("*/result.json"))]
 
 
-def test_each_variant_is_one_job_and_a_preempted_one_goes_on_where_it_was(in_second_point):
+@pytest.mark.parametrize("order", [(signal.SIGTERM, signal.SIGUSR2), (signal.SIGUSR2, signal.SIGTERM)])
+def test_each_variant_is_one_job_and_a_preempted_one_goes_on_where_it_was(in_second_point, order):
     sweep, folder = in_second_point("precision=bf16,fp16")
     first = records(folder)
     task = task_of(sweep)
-    task.send_signal(signal.SIGTERM)  # as SLURM does
-    task.send_signal(signal.SIGUSR2)
+    for number in order:  # SLURM sends both, and either may be handled first
+        task.send_signal(number)
+        time.sleep(0.001)
     sweep.communicate()
     after = records(folder)
     assert [record["status"] for record in after] == ["ok"] * 4 and after[0] == first[0]

@@ -3,13 +3,17 @@
 import contextlib
 import os
 import signal
+import sys
 import threading
 import time
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 from typing import Any, Self
 
 import psutil
+from submitit.core.job_environment import SignalHandler
 from submitit.helpers import DelayedSubmission
 
 from gratbench.files import write_atomically
@@ -82,9 +86,19 @@ class _Log:
     def advance(self, share: float) -> None: ...
 
 
-def _terminate(*_: object) -> None:
+def _terminate(_: int, frame: FrameType | None) -> None:
+    if _requeuing(frame):  # an exception now would take the place of submitit's exit
+        return
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     raise _Terminated
+
+
+def _requeuing(frame: FrameType | None) -> bool:
+    """Whether submitit's handler of the other signal is running, or the job is unwinding from it."""
+    running = (caller.f_code for caller, _ in traceback.walk_stack(frame))
+    return SignalHandler.checkpoint_and_try_requeue.__code__ in running or isinstance(
+        sys.exception(), SystemExit
+    )
 
 
 def _end_with(pid: int) -> None:
