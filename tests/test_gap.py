@@ -3,10 +3,14 @@
 from dataclasses import replace
 
 import pytest
+from rich.console import Console
+from sweeps import bandwidth, loop
 
 from gratbench.models.source import model_config
 from gratbench.sizing.architecture import read_architecture
 from gratbench.sizing.gap import Point, Roof, explain
+from gratbench.verdicts.gap import explain_sweep
+from gratbench.views.terminal import show_results
 
 QWEN = read_architecture(model_config("qwen3-8b"))
 ROOF = Roof(
@@ -41,3 +45,12 @@ def test_an_unknown_card_is_held_against_what_was_measured():
     gap = explain(QWEN, POINT, replace(ROOF, catalogue_gbps=None, catalogue_tflops=None))
     assert (gap.weights_ms, gap.bandwidth_loss_ms) == (pytest.approx(9.46, abs=0.002), None)
     assert gap.efficiency_catalogue is gap.prefill_share_of_catalogue is None
+
+
+def test_the_terminal_says_why_a_part_is_unknown():
+    roof, point = bandwidth(), loop(1, request_goodput=1)
+    roof.metrics["catalogue_gbps"] = replace(roof.metrics["catalogue_gbps"], value=None, reason="not listed")
+    console = Console(width=120, record=True)
+    show_results(console, [point], explain_sweep([roof, point]), [])
+    text = console.export_text()
+    assert "unknown: no catalogue figure" in text and "unknown: no matmuls job" in text

@@ -49,6 +49,10 @@ _GAP_ROWS = {
     "unexplained_ms": "+ unexplained",
     "tpot_ms": "= ms a token",
 }
+_GAP_UNKNOWN = {
+    "bandwidth_loss_ms": "no catalogue figure, so the ceiling is at measured bandwidth",
+    "kernels_ms": "no matmuls job replayed this model, so it counts as unexplained",
+}
 
 
 def show_results(
@@ -98,10 +102,13 @@ def _show_gap(console: Console, explained: Explained, mark: str) -> None:
     console.print()
     say(console, f"Gap of {explained.name}{mark}", "bold")
     if gap := explained.gap:
+        say(console, f"  {'':23}{'ms':>9} share", "underline")
         for key, label in _GAP_ROWS.items():
             part = getattr(gap, key)
-            figures = "  unknown" if part is None else f"{part:9.2f} {part / gap.tpot_ms:5.0%}"
-            say(console, f"  {label:23}{figures}")
+            if part is None:
+                say(console, f"  {label:23}  unknown: {_GAP_UNKNOWN[key]}")
+            else:
+                say(console, f"  {label:23}{part:9.2f} {part / gap.tpot_ms:5.0%}")
         if not gap.above_ceiling:
             shares = [
                 f"{share:.0%} of {what}"
