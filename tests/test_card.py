@@ -31,6 +31,11 @@ def test_a_loop_is_only_as_wide_as_its_requests(tmp_path):
     assert "aggregate@4 " in card and "@64" not in card
 
 
+def test_of_two_equally_wide_loops_the_longer_is_shown(tmp_path):
+    loops = loop(4, "serving.requests=40"), loop(64, "serving.requests=4", tpot=20)
+    assert "aggregate@4 400 tok/s" in card_markdown(save(tmp_path / "a", *loops))
+
+
 def test_what_is_missing_invalid_or_impossible_says_so(tmp_path):
     random = "model.weights=random"
     card = card_markdown(save(tmp_path / "a", loop(1, random), loop(64, random, status="invalid")))

@@ -59,8 +59,9 @@ def machine(records: Sequence[Record]) -> Line:
 
 
 def single_and_wide(loop: Curve) -> tuple[Record | None, Record | None]:
-    """The loop of one, and that of 64 or else the widest."""
-    by_width = {load_of(point): point for point in loop.points}
+    """The loop of one, and that of 64 or else the widest. Of equally wide ones, the longest."""
+    by_length = sorted(loop.points, key=lambda point: point.config["serving"]["requests"])
+    by_width = {load_of(point): point for point in by_length}
     single = by_width.pop(1, None)
     return single, by_width.get(AGGREGATE_AT) or by_width.get(max(by_width, default=0))
 
