@@ -90,6 +90,7 @@ def test_points_match_by_workload_not_by_port_path_or_order(held):
         (lambda: paced(4), lambda: paced(4, "seed=1"), "seed"),
         (lambda: paced(4), lambda: loop(1), "serving.rate, serving.concurrency"),
         (lambda: loop(1), lambda: loop(1, "profile=cpu", "serving.requests=100"), "profile"),
+        (lambda: loop(1), lambda: loop(1, "serving.dataset=/rows.csv", facts={"data": "rows"}), "data"),
         (
             lambda: loop(1, "serving.dataset=/rows.csv"),
             lambda: loop(1, "serving.dataset=/rows.csv", facts={"data": "edited"}),
@@ -111,6 +112,12 @@ def test_a_regression_with_no_recorded_cause_points_at_the_machine(versus):
 def test_a_regression_with_a_changed_key_does_not(versus):
     result = versus([loop(1)], [loop(1, "precision=fp8", tpot=20)])
     assert result.code == 1 and "run it again to tell" not in result.out
+
+
+def test_a_regression_does_not_hide_what_would_settle_another_metric(versus):
+    noisy = around(10, 0.03)
+    out = versus([loop(1), loop(8, tpot=noisy)], [loop(1, tpot=20), loop(8, tpot=noisy)], "--strict").out
+    assert "run it again to tell" in out and "repeats=7, in the baseline too" in out
 
 
 def test_a_named_length_is_its_number(held):

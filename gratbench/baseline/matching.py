@@ -24,7 +24,6 @@ _WORKLOAD_KEYS = {
     "quality": ("quality.concurrency",),
     "training": ("training.seq_len", "training.batch", "training.grad_accum"),
 }
-_ARRIVALS = ("serving.arrival", "seed", "serving.burstiness")
 _INCIDENTAL = ("engine.url", "repeats")
 
 
@@ -63,9 +62,7 @@ class Partners:
         work = workload(self._stage, point)
         alike = [pinned for pinned, other in self._workloads if other == work]
         if not alike:
-            nearest = min((_differences(other, work) for _, other in self._workloads), key=len)
-            if "inf" in nearest.get("serving.rate", ()):  # which has no arrivals to differ in
-                nearest = {key: values for key, values in nearest.items() if key not in _ARRIVALS}
+            nearest = min((_keys_to_change(other, work) for _, other in self._workloads), key=len)
             return f"no pinned point has its workload; the nearest differs in {', '.join(nearest)}"
         distances = [_distance(pinned, point) for pinned in alike]
         if (ties := distances.count(min(distances))) > 1:
@@ -95,6 +92,12 @@ def _distance(pinned: Point, point: Point) -> tuple[bool, int, int]:
     keys = config_differences(pinned, point).keys()
     other_model = bool(keys & {"model.id", "training.model"})
     return other_model, len(keys - _INCIDENTAL), len(keys) + len(environment_differences(pinned, point))
+
+
+def _keys_to_change(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    """A key that one side lacks follows from another: `rate=inf` has no arrivals, a dataset no lengths."""
+    differing = _differences(before, after)
+    return [key for key in differing if key in before and key in after] or list(differing)
 
 
 def _differences(before: dict[str, Any], after: dict[str, Any]) -> Differences:

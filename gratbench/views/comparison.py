@@ -1,7 +1,7 @@
 """A comparison in words: for the terminal, as Markdown, and for the report."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -30,17 +30,15 @@ def summary(comparison: Comparison) -> str:
     return f"{comparison.verdict} against {comparison.baseline} ({found}{itself})"
 
 
-def remedy(comparison: Comparison) -> str | None:
+def remedies(comparison: Comparison) -> Iterator[str]:
     if comparison.verdict == "regressed" and not comparison.differences:
-        return "No recorded setting or version differs. Other load or heat can do this: run it again to tell."
+        yield "No recorded setting or version differs. Other load or heat can do this: run it again to tell."
     open_ones = [change for _, change in comparison.gated if change.verdict == "inconclusive"]
-    needed = [change.repeats_needed for change in open_ones if change.repeats_needed]
-    if not needed:
-        return None
-    return (
-        f"repeats={max(needed)}, in the baseline too, would settle {len(needed)} of {len(open_ones)} "
-        "inconclusive, if the change and the noise stay as they are."
-    )
+    if needed := [change.repeats_needed for change in open_ones if change.repeats_needed]:
+        yield (
+            f"repeats={max(needed)}, in the baseline too, would settle {len(needed)} of {len(open_ones)} "
+            "inconclusive, if the change and the noise stay as they are."
+        )
 
 
 def difference(one: Difference, comparison: Comparison) -> str:
@@ -91,7 +89,7 @@ def show_comparison(console: Console, comparison: Comparison) -> None:
     for line in asides(comparison):
         say(console, line, "yellow")
     say(console, f"Verdict: {summary(comparison)}", f"bold {_STYLES.get(comparison.verdict, 'yellow')}")
-    if advice := remedy(comparison):
+    for advice in remedies(comparison):
         say(console, advice)
 
 
@@ -100,9 +98,7 @@ def as_markdown(comparison: Comparison) -> str:
     blocks.append([f"- {markdown.escaped(difference(one, comparison))}" for one in comparison.differences])
     rows = [[pair.name, *cells(change)] for pair in comparison.points for change in shown(pair)]
     blocks.append(markdown.table(("point", *TITLES), rows) if rows else [])
-    blocks.append(
-        [f"- {markdown.escaped(line)}" for line in [*asides(comparison), remedy(comparison)] if line]
-    )
+    blocks.append([f"- {markdown.escaped(line)}" for line in [*asides(comparison), *remedies(comparison)]])
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
