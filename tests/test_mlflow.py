@@ -9,6 +9,7 @@ from contextlib import closing
 import pytest
 from released import RELEASES, restore_store
 from stand_in import wait_until
+from sweeps import loop, save
 
 from gratbench.engines.launched import free_port
 from gratbench.load.target import Target
@@ -85,3 +86,11 @@ def test_a_server_that_was_down_is_filled_by_sync_without_duplicates(gratbench, 
     measured = sum(value is not None for value in run.values.values())
     assert (parent[3], child[1:]) == (2, ("FINISHED", parent[0], measured))
     assert len(list(tmp_path.glob("served/**/requests.jsonl"))) == 1
+
+
+def test_the_parent_s_curve_joins_no_points_of_other_work(store, tmp_path):
+    save(tmp_path / "a", loop(1, "serving.input_len=1024"), loop(8), loop(16))
+    assert gratbench_in(tmp_path, "sync", "a").returncode == 0
+    query = "select step from metrics where key like '%mean_ttft_ms by concurrency' order by step"
+    with closing(sqlite3.connect(store)) as connection:
+        assert connection.execute(query).fetchall() == [(8,), (16,)]

@@ -123,6 +123,15 @@ def test_markup_in_a_model_s_answer_stays_text(opened, fake, serve, tmp_path):
     assert not page.locator("img, script, i").count() and page.title().startswith("gratbench")
 
 
+def test_curves_whose_points_are_named_by_their_load_alone_each_get_a_legend(cli, tmp_path):
+    save(tmp_path / "a", loop(1, "serving.input_len=1024"), loop(8), paced(4))
+    assert cli("report", "a", "--plots", "plots").code == 0
+    loops, rates = (
+        (tmp_path / f"plots/throughput-by-{by}.svg").read_text() for by in ("concurrency", "rate")
+    )
+    assert "input_len=1024" in loops and "input_len=128" in loops and "input_len" not in rates
+
+
 def test_a_sweep_in_which_every_job_failed_still_has_a_report(cli, tmp_path):
     stages = ("bandwidth", "vram", "quality", "serving", "capacity", "training")
     failed = [record(stage, status="failed") for stage in stages]

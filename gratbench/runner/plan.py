@@ -10,7 +10,8 @@ from typing import Self
 from gratbench.config import Config
 from gratbench.config.rules import check_rules
 from gratbench.errors import BadInput, JobFailed, suggestion
-from gratbench.record import Record, digest, flatten
+from gratbench.naming import distinctions
+from gratbench.record import Record, digest
 from gratbench.runner.profile import require_card
 from gratbench.stages.base import Stage
 from gratbench.stages.on_engine import OnEngine
@@ -147,7 +148,9 @@ def _grouped(stages: list[Stage]) -> list[list[Job]]:
 def _name(groups: list[list[Job]]) -> None:
     """Each stage's own words, and then whatever else tells two jobs apart."""
     engines = [stage for group in groups if isinstance(stage := group[0].stage, OnEngine)]
-    subjects = _distinct([stage.subject for stage in engines], [asdict(stage.variant) for stage in engines])
+    subjects = distinctions(
+        [stage.subject for stage in engines], [asdict(stage.variant) for stage in engines]
+    )
     variants = iter(f"{stage.subject} {more}".strip() for stage, more in zip(engines, subjects, strict=True))
     for group in groups:
         variant = next(variants) if isinstance(group[0].stage, OnEngine) else group[0].stage.subject
@@ -155,34 +158,6 @@ def _name(groups: list[list[Job]]) -> None:
             job.variant, job.setting = variant, job.stage.setting
     jobs = [job for group in groups for job in group]
     for job, more in zip(
-        jobs, _distinct([job.name for job in jobs], [asdict(job.stage) for job in jobs]), strict=True
+        jobs, distinctions([job.name for job in jobs], [asdict(job.stage) for job in jobs]), strict=True
     ):
         job.setting = f"{job.setting} {more}".strip()
-
-
-def _distinct(names: list[str], configs: list[dict[str, object]]) -> list[str]:
-    """For each config, its values of the keys that differ among those of the same name."""
-    flat = [flatten(config) for config in configs]
-    seen: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for name, config in zip(names, flat, strict=True):
-        for key, value in config.items():
-            seen[name][key].add(str(value))
-    return [
-        " ".join(
-            f"{key.rpartition('.')[2]}={_short(value)}"
-            for key, value in config.items()
-            if len(seen[name][key]) > 1
-        )
-        for name, config in zip(names, flat, strict=True)
-    ]
-
-
-def _short(value: object) -> str:
-    text = (
-        " ".join(value)
-        if isinstance(value, list)
-        else f"{value:g}"
-        if isinstance(value, float)
-        else str(value)
-    )
-    return text if len(text) <= 40 else f"…{text[-39:]}"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gratbench.config.training import FULL_ROWS, SHORT_ROWS
+from gratbench.naming import distinctions
 from gratbench.record import Record, digest, flatten
 from gratbench.verdicts.gap import closed_loop
 from gratbench.verdicts.quality import variant_gates
@@ -30,10 +31,21 @@ def curves(records: Sequence[Record]) -> list[Curve]:
     groups: dict[str, list[Record]] = {}
     for record in records:
         if record.stage == "serving":
-            others = {key: value for key, value in flatten(record.config).items() if key not in _LOAD}
             cap = "closed" if closed_loop(record) else record.config["serving"]["concurrency"]
-            groups.setdefault(digest([others, cap]), []).append(record)
-    return [Curve(_name(g[0]), closed_loop(g[0]), sorted(g, key=load_of)) for g in groups.values()]
+            groups.setdefault(digest([_beside_load(record), cap]), []).append(record)
+    found: dict[str, Curve] = {}
+    for closed in (False, True):
+        kind = {key: points for key, points in groups.items() if closed_loop(points[0]) == closed}
+        firsts = [points[0] for points in kind.values()]
+        for key, name in zip(kind, told_apart([*map(_name, firsts)], firsts), strict=True):
+            found[key] = Curve(name, closed, sorted(kind[key], key=load_of))
+    return [found[key] for key in groups]
+
+
+def told_apart(names: list[str], points: Sequence[Record]) -> list[str]:
+    """A Record's load may be all that its name says, though it differs from the others in more."""
+    more = distinctions(names, [*map(_beside_load, points)])
+    return [f"{name} {words}".strip() for name, words in zip(names, more, strict=True)]
 
 
 def failed_quality(record: Record, records: Sequence[Record]) -> bool:
@@ -56,6 +68,10 @@ def conditions(shown: Sequence[Record], records: Sequence[Record]) -> list[str]:
         "served on another machine": any(record.details.get("local") is False for record in shown),
     }
     return [condition for condition, holds in found.items() if holds]
+
+
+def _beside_load(record: Record) -> dict[str, object]:
+    return {key: value for key, value in flatten(record.config).items() if key not in _LOAD}
 
 
 def _weights(record: Record) -> str | None:

@@ -11,6 +11,7 @@ from gratbench.record import Record, flatten
 from gratbench.results import earlier_attempts
 from gratbench.verdicts.gap import explain_sweep
 from gratbench.verdicts.quality import variant_gates
+from gratbench.views.curves import told_apart
 from gratbench.views.mlflow_store import Warn, forgiven, open_client, store_lock
 from gratbench.views.quality_files import QUALITY_FILES
 
@@ -193,9 +194,10 @@ class MlflowView:
         points = [record for record in records if record.stage == "serving" and record.status == "ok"]
         for axis in ("rate", "concurrency"):
             curves: dict[str, list[Record]] = {}
-            for point in points:
-                if float(point.config["serving"][axis] or "inf").is_integer():
-                    curves.setdefault(re.sub(rf"^serving | {axis}=\S+", "", point.name), []).append(point)
+            placed = [point for point in points if float(point.config["serving"][axis] or "inf").is_integer()]
+            names = [re.sub(rf"^serving | {axis}=\S+", "", point.name) for point in placed]
+            for name, point in zip(told_apart(names, placed), placed, strict=True):
+                curves.setdefault(name, []).append(point)
             for name, curve in curves.items():
                 name += " QUALITY FAILED" if variant_gates(records).get(curve[0].variant) == "fail" else ""
                 folder = re.sub(r"[^\w\- ]+", "_", name, flags=re.ASCII)[-150:]
