@@ -39,7 +39,7 @@ def test_of_two_equally_wide_loops_the_longer_is_shown(tmp_path):
 def test_what_is_missing_invalid_or_impossible_says_so(tmp_path):
     random = "model.weights=random"
     card = card_markdown(save(tmp_path / "a", loop(1, random), loop(64, random, status="invalid")))
-    assert "aggregate@64 invalid" in card and "Decode ceiling: unknown" in card
+    assert "aggregate@64 invalid" in card and "ceiling: unknown without the bandwidth" in card
     assert "Not measured: bandwidth, training" in card
     assert card.endswith("random weights, synthetic data, quality skipped")
     too_fast = card_markdown(save(tmp_path / "b", bandwidth(), loop(1, tpot=2)))

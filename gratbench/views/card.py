@@ -105,11 +105,14 @@ def _serving(loop: Curve, records: Sequence[Record]) -> Iterator[Line]:
         f"TTFT {_figure(single, 'mean_ttft_ms')}",
         f"aggregate@{width} {_figure(wide, 'output_throughput')}{slots if wide else ''}",
     ]
-    gap = next(
-        (e.gap for e in explain_sweep(records) if single and e.fingerprint == single.fingerprint), None
+    explained = next(
+        (e for e in explain_sweep(records) if single and e.fingerprint == single.fingerprint), None
     )
-    if gap is None:
-        yield ["Decode ceiling: unknown"]
+    if explained is None:
+        yield ["Decode ceiling: unknown without the bandwidth stage and a valid loop of 1"]
+        return
+    if (gap := explained.gap) is None:
+        yield [f"Decode ceiling: unknown. {explained.sentence}"]
         return
     roof = "catalogue" if gap.efficiency_catalogue else "measured"
     share = f"efficiency {gap.efficiency_catalogue or gap.efficiency_measured:.0%}{mark}"
