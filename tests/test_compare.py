@@ -163,6 +163,7 @@ def test_markdown_keeps_a_name_as_text(versus):
     ("arguments", "message"),
     [
         ("compare new --baseline canonicl", "baseline canonicl: no such pin; did you mean canonical?"),
+        ("compare new --baseline old", "baseline old: a folder, not a pin"),
         ("compare new tolerance.latncy=0.1", "did you mean tolerance.latency?"),
         ("compare new tolerance.latency=10", "tolerance.latency=10: must be from 0 to 0.99"),
         ("compare new tolerance.latency=10%", "must be a share"),

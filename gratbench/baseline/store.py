@@ -36,6 +36,8 @@ def load_baseline(name: str | Path) -> Baseline:
     if CANONICAL in known and not named_path(CANONICAL).is_file():
         del known[CANONICAL]  # that of a checkout is no other folder's baseline
     path = known.get(str(name), Path(name).expanduser())
+    if path.is_dir() and name != CANONICAL:
+        raise BadInput(f"baseline {name}: a folder, not a pin; `gratbench pin DIR --to FILE` writes one")
     if not path.is_file():
         named = known and name != CANONICAL and not path.suffix
         hint = suggestion(str(name), sorted(known)) if named else "`gratbench pin` writes one"
