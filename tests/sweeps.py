@@ -1,7 +1,7 @@
 """Sweep folders with chosen figures, written by the real Sweep and Record."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import count
 
 from gratbench.hardware.machine import environment
@@ -96,6 +96,6 @@ def save(folder, *records, finished=True):
     folder.mkdir(parents=True)
     for number, one in enumerate(records, 1):
         sweep.job_folder(number, one.name).mkdir()
-        sweep.add(one, sweep.job_folder(number, one.name))
+        sweep.add(replace(one, sweep=sweep.id), sweep.job_folder(number, one.name))
     sweep.save(finished)
     return load_results(folder)
