@@ -36,10 +36,17 @@ def test_of_two_equally_wide_loops_the_longer_is_shown(tmp_path):
     assert "aggregate@4 400 tok/s" in card_markdown(save(tmp_path / "a", *loops))
 
 
+def test_a_server_on_another_machine_has_no_ceiling_and_the_card_says_why(tmp_path):
+    remote = loop(1)
+    remote.details["local"] = False
+    card = card_markdown(save(tmp_path / "a", bandwidth(), remote))
+    assert "Decode ceiling: unknown. The gap is unknown: the server is on another machine" in card
+
+
 def test_what_is_missing_invalid_or_impossible_says_so(tmp_path):
     random = "model.weights=random"
     card = card_markdown(save(tmp_path / "a", loop(1, random), loop(64, random, status="invalid")))
-    assert "aggregate@64 invalid" in card and "ceiling: unknown without the bandwidth" in card
+    assert "aggregate@64 invalid" in card and "Decode ceiling: unknown without the bandwidth" in card
     assert "Not measured: bandwidth, training" in card
     assert card.endswith("random weights, synthetic data, quality skipped")
     too_fast = card_markdown(save(tmp_path / "b", bandwidth(), loop(1, tpot=2)))
