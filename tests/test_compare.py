@@ -68,6 +68,14 @@ def test_a_metric_that_one_side_lacks_is_inconclusive_and_one_that_both_lack_is_
     assert (memory.verdict, memory.value, memory.note) == (None, None, "neither side could measure it")
 
 
+@pytest.mark.parametrize(("requests", "marked"), [(4, True), (100, False)])
+def test_a_p99_of_too_few_requests_is_marked(versus, requests, marked):
+    before, after = (loop(1, f"serving.requests={requests}", p99_e2el_ms=ms) for ms in (900, 1800))
+    (row,) = (line for line in versus([before], [after]).out.splitlines() if "p99_" in line)
+    assert "p99_e2el_ms" in row and "+100.0%" in row
+    assert ("requests are too few for a p99" in row) == marked
+
+
 def test_counts_compare_by_the_repeat_whatever_their_number(held):
     changes = held([loop(completed=[8] * 3)], [loop(completed=[8] * 5)]).points[0].changes
     assert next(change.change for change in changes if change.metric == "completed") == 0

@@ -17,6 +17,7 @@ from gratbench.errors import BadInput
 from gratbench.metrics import SPECS
 from gratbench.results import Results
 from gratbench.verdicts.regression import Interval, Judged, Outcome, judge, judge_exact, plain_change
+from gratbench.verdicts.serving import FEWEST_FOR_P99
 
 Overall = Literal["regressed", "failed", "unmatched", "inconclusive", "improved", "same"]
 
@@ -130,7 +131,8 @@ def _changes(stage: str, pinned: Point, point: Point, tolerance: ToleranceConfig
         if not (before or after):
             yield Change(*figures, None, note="neither side could measure it")
         elif metric not in gated:
-            yield Change(*figures, plain_change(before, after) if before and after else None)
+            change = plain_change(before, after) if before and after else None
+            yield Change(*figures, change, note=_too_few_requests(stage, metric, point))
         else:
             assert spec.better and spec.tolerance
             band = getattr(tolerance, spec.tolerance)
@@ -141,6 +143,13 @@ def _changes(stage: str, pinned: Point, point: Point, tolerance: ToleranceConfig
                 side = "this sweep" if before and min(before) >= 0 else "the baseline"
                 one = Judged("inconclusive", None, note=f"{side} could not measure it")
             yield Change(*figures, one.change, one.verdict, one.interval, band, one.repeats_needed, one.note)
+
+
+def _too_few_requests(stage: str, metric: str, point: Point) -> str | None:
+    requests = point.config.get("serving.requests") if stage == "serving" else None  # a search sets its own
+    if metric.startswith("p99_") and requests and requests < FEWEST_FOR_P99:
+        return f"{requests} requests are too few for a p99"
+    return None
 
 
 def _overall(pairs: Sequence[Pair], failures: Sequence[Aside]) -> Overall:

@@ -57,7 +57,11 @@ def asides(comparison: Comparison) -> list[str]:
 
 
 def shown(pair: Pair) -> list[Change]:
-    return [change for change in pair.changes if change.verdict or change.note or change.metric in _SHOWN]
+    return [
+        change
+        for change in pair.changes
+        if change.verdict or change.metric in _SHOWN or (change.baseline is None and change.value is None)
+    ]
 
 
 def cells(change: Change) -> list[str]:
