@@ -88,6 +88,16 @@ def test_a_pin_composes_into_the_very_jobs_that_it_holds(cli, tmp_path):
     assert {digest(asdict(job)) for job in jobs if job} == {digest(one.config) for one in records}
 
 
+def test_rerun_names_every_missing_path_at_once(cli, tmp_path):
+    paths = ["model.tokenizer=/models/tok", "serving.dataset=/data/rows.csv"]
+    save(tmp_path / "a", loop(1, *paths), loop(8, *paths))
+    cli("pin", "a")
+    run = cli("rerun")
+    assert run.code == 2 and "model.tokenizer and serving.dataset" in run.err
+    assert run.err.endswith("add --local PATH/TO/tok --local PATH/TO/rows.csv\n")
+    assert cli("rerun", "--local", "/new/tok").err.endswith("add --local PATH/TO/rows.csv\n")
+
+
 def test_the_pin_that_is_replaced_is_kept(cli, tmp_path):
     save(tmp_path / "a", loop(1)), save(tmp_path / "b", loop(1, tpot=9))
     cli("pin", "a"), cli("pin", "a")

@@ -18,12 +18,13 @@ def pinned_experiment(pin: Pin, local_paths: Sequence[Path], overridden: Collect
     """`local_paths` stand in, by their last names, for the paths that the pin left out."""
     by_name = {path.name: str(path) for path in local_paths}
     other_model = "model" in overridden or "model.id" in overridden
+    missing: dict[str, str] = {}  # each name, with the first key that holds it
 
     def restored(key: str, text: str) -> str:
         for name in _PLACEHOLDER.findall(text):
             if name not in by_name:
-                raise BadInput(f"{key} was a path outside this folder: add --local PATH/TO/{name}")
-        return _PLACEHOLDER.sub(lambda found: by_name[found[1]], text).replace("${", r"\${")
+                missing.setdefault(name, key)
+        return _PLACEHOLDER.sub(lambda found: by_name.get(found[1], found[0]), text).replace("${", r"\${")
 
     def axes(stage: str, point: Point) -> Axes:
         return {"stages": [_stages(pin, stage, point)]} | {
@@ -33,9 +34,13 @@ def pinned_experiment(pin: Pin, local_paths: Sequence[Path], overridden: Collect
             and not (other_model and key.startswith(("model.id", "model.checkpoints.")))
         }
 
+    points = [axes(stage, p) for stage, pinned in pin.stages.items() if stage != "matmuls" for p in pinned]
+    if missing:
+        keys = " and ".join(dict.fromkeys(missing.values()))
+        options = " ".join(f"--local PATH/TO/{name}" for name in missing)
+        raise BadInput(f"{keys} pointed outside this folder: add {options}")
     return Experiment(
-        overlay={f"tolerance.{key}": [share] for key, share in pin.tolerance.items()},
-        points=[axes(stage, p) for stage, points in pin.stages.items() if stage != "matmuls" for p in points],
+        overlay={f"tolerance.{key}": [share] for key, share in pin.tolerance.items()}, points=points
     )
 
 
