@@ -46,6 +46,7 @@ def frame(*sweeps: Results, repeats: bool = False) -> "DataFrame":
     """
     import pandas
 
+    _require_loaded(*sweeps)
     rows = [
         _labels(record, sweep) | figures
         for sweep in sweeps
@@ -59,6 +60,7 @@ def compare(
     sweep: Results, baseline: Results | str | Path = CANONICAL, tolerance: Tolerance | None = None
 ) -> Comparison:
     """Against another sweep, or a pin's name or file. The tolerances default to the sweep's own."""
+    _require_loaded(sweep)
     tolerance = tolerance or sweep.tolerance
     check_rules(tolerance, tolerance, "tolerance.")
     pinned = Baseline(baseline.id, make_pin(baseline)) if isinstance(baseline, Results) else None
@@ -86,6 +88,12 @@ def fit(
     return answer_to(
         [*(f"--{name}={value}" for name, value in options.items() if value is not None), "--", model]
     )
+
+
+def _require_loaded(*sweeps: object) -> None:
+    for sweep in sweeps:
+        if not isinstance(sweep, Results):
+            raise BadInput(f"sweep: must be what api.load(folder) gives, not a {type(sweep).__name__}")
 
 
 def _labels(record: Record, sweep: Results) -> dict[str, object]:

@@ -27,6 +27,12 @@ def test_the_frame_has_no_figure_of_an_invalid_record(tmp_path):
     assert by_repeat[["repeat", "mean_tpot_ms"]].to_numpy().tolist() == [[1, 9], [2, 10], [3, 14]]
 
 
+@pytest.mark.parametrize("function", [api.compare, api.frame])
+def test_a_folder_in_place_of_a_sweep_is_told_to_be_loaded(function):
+    with pytest.raises(api.BadInput, match=r"api\.load\(folder\) gives, not a str"):
+        function("results/after")
+
+
 def test_fit_is_the_command_s_answer_and_has_its_checks(cli):
     printed = json.loads(
         cli("fit", "qwen3-8b", "--gpu=5090", "--precision=fp8", "--seq-len=512", "--json").out
