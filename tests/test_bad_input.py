@@ -1,5 +1,6 @@
 """Bad input gets one line that names the key, and exit 2, before anything runs."""
 
+import os
 import subprocess
 import sys
 
@@ -98,3 +99,18 @@ def test_a_folder_that_holds_a_sweep_is_refused_and_left_alone(fake, serve):
     again = serve(fake(), f"output_dir={first.folder}")
     assert again.code == 2 and "already holds a sweep" in again.err
     assert first.records == before
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_closed_pipe_ends_a_command_without_a_traceback(unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as closed:
+        done = subprocess.run(
+            [sys.executable, "-m", "gratbench", "fit", "qwen3-8b", "--gpu=5090", "--json"],
+            stdout=closed,
+            stderr=subprocess.PIPE,
+            env=os.environ | {"PYTHONUNBUFFERED": unbuffered},
+            timeout=60,
+        )
+    assert (done.returncode, done.stderr) == (1, b"")

@@ -28,7 +28,12 @@ def main(argv: list[str] | None = None) -> int:
             and (meant := closest(arguments[0], COMMANDS))
         ):
             raise BadInput(f"{arguments[0]}: not a command; did you mean {meant}?")
-        return int(importlib.import_module(f"gratbench.cli.{command}").main(rest))
+        status = int(importlib.import_module(f"gratbench.cli.{command}").main(rest))
+        print(end="", flush=True)  # so that a closed pipe is found here, and not at exit
+        return status
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit
+        return 1
     except (BadInput, JobFailed) as error:
         print(f"gratbench: {' '.join(redact(str(error)).splitlines())}", file=sys.stderr)
         return 2 if isinstance(error, BadInput) else 1
