@@ -132,7 +132,7 @@ def _changes(stage: str, pinned: Point, point: Point, tolerance: ToleranceConfig
             yield Change(*figures, None, note="neither side could measure it")
         elif metric not in gated:
             change = plain_change(before, after) if before and after else None
-            yield Change(*figures, change, note=_too_few_requests(stage, metric, point))
+            yield Change(*figures, change, note=_too_few_requests(metric, point))
         else:
             assert spec.better and spec.tolerance
             band = getattr(tolerance, spec.tolerance)
@@ -145,8 +145,8 @@ def _changes(stage: str, pinned: Point, point: Point, tolerance: ToleranceConfig
             yield Change(*figures, one.change, one.verdict, one.interval, band, one.repeats_needed, one.note)
 
 
-def _too_few_requests(stage: str, metric: str, point: Point) -> str | None:
-    requests = point.config.get("serving.requests") if stage == "serving" else None  # a search sets its own
+def _too_few_requests(metric: str, point: Point) -> str | None:
+    requests = point.config.get("serving.requests")
     if metric.startswith("p99_") and requests and requests < FEWEST_FOR_P99:
         return f"{requests} requests are too few for a p99"
     return None
