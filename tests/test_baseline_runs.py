@@ -8,8 +8,6 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.timed
-
 # Long answers, since a busy machine may delay any one read by some milliseconds.
 LOAD = ["repeats=4", "serving.concurrency=1", "serving.requests=1", "serving.output_len=100"]
 
@@ -18,6 +16,7 @@ def tpot(comparison):
     return next(c for c in comparison["points"][0]["changes"] if c["metric"] == "mean_tpot_ms")
 
 
+@pytest.mark.timed
 def test_pinned_at_10_ms_the_same_passes_12_regresses_and_8_improves(metronome, point, cli, smol_files):
     def url(ms):
         return metronome("--ttft-ms", 400, "--itl-ms", ms).url
@@ -69,6 +68,7 @@ def check_mlflow(cli, regressed_run):
     assert tags == ["canonical (replaced)", "canonical"]
 
 
+@pytest.mark.timed
 def test_other_work_fails_only_a_run_that_named_its_baseline(fake, point, cli):
     run = ["profile=cpu", *point(fake().url), "report.html=false", "mlflow.enabled=false"]
     cli(*run), cli("pin")

@@ -10,8 +10,6 @@ import psutil
 import pytest
 from stand_in import starts, survivors, wait_until
 
-pytestmark = pytest.mark.timed
-
 
 def task_of(sweep):
     found = psutil.Process(sweep.pid).children(recursive=True)
@@ -34,6 +32,7 @@ def records(folder):
     return [json.loads(path.read_text()) for path in sorted(folder.glob("*/result.json"))]
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("order", [(signal.SIGTERM, signal.SIGUSR2), (signal.SIGUSR2, signal.SIGTERM)])
 def test_each_variant_is_one_job_and_a_preempted_one_goes_on_where_it_was(in_second_point, order):
     sweep, folder = in_second_point("precision=bf16,fp16")
@@ -49,6 +48,7 @@ def test_each_variant_is_one_job_and_a_preempted_one_goes_on_where_it_was(in_sec
     assert sweep.returncode == 0 and not survivors()
 
 
+@pytest.mark.timed
 def test_a_job_that_is_killed_leaves_a_failed_record_for_what_it_lacked(in_second_point, cli):
     sweep, folder = in_second_point()
     task_of(sweep).kill()
@@ -67,6 +67,7 @@ def test_a_local_job_ends_with_its_sweep(in_second_point, number):
     assert not psutil.wait_procs(descendants, timeout=20)[1] and len(records(folder)) == 1
 
 
+@pytest.mark.timed
 def test_a_model_that_changes_under_waiting_jobs_stops_the_sweep(in_second_point, tmp_path):
     sweep, folder = in_second_point("precision=bf16,fp16")
     (tmp_path / "model/model.safetensors").touch()

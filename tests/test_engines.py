@@ -5,8 +5,6 @@ import json
 import pytest
 from stand_in import starts, survivors
 
-pytestmark = pytest.mark.timed
-
 
 def test_one_start_serves_every_point_on_loopback_and_leaves_nothing(gratbench, engine):
     run = gratbench(*engine, "-m", "serving.rate=50,100", "engine.args='--enforce-eager --seed 3'")
@@ -46,6 +44,7 @@ def test_a_death_at_start_fails_its_points_and_the_sweep_goes_on(gratbench, engi
     assert not any("hf_never" in path.read_text() for path in run.folder.rglob("*") if path.is_file())
 
 
+@pytest.mark.timed
 def test_an_engine_that_is_never_ready_is_stopped(gratbench, engine):
     run = gratbench(*engine, "engine.args=[--never-ready]", "engine.start_timeout_s=1")
     assert "not ready within engine.start_timeout_s=1" in run.record["reason"] and not survivors()
@@ -58,6 +57,7 @@ def test_an_engine_that_dies_under_load_is_started_again_for_the_next_point(grat
     assert not survivors()
 
 
+@pytest.mark.timed
 def test_an_engine_that_hangs_costs_one_time_out_and_is_started_again(gratbench, engine):
     load = ["serving.requests=3", "serving.concurrency=1", "serving.timeout_s=1"]
     hung, next_point = gratbench(*engine, *load, "-m", "serving.output_len=14,2").records
@@ -66,12 +66,14 @@ def test_an_engine_that_hangs_costs_one_time_out_and_is_started_again(gratbench,
     assert "had been restarted" in " ".join(next_point["warnings"]) and not survivors()
 
 
+@pytest.mark.timed
 def test_one_stalled_request_among_others_is_no_hang(gratbench, engine):
     load = ["serving.requests=8", "serving.concurrency=2", "serving.timeout_s=1", "serving.output_len=5"]
     run = gratbench(*engine, *load, "engine.args=[--stall-first]")
     assert (run.values["completed"], run.values["failed"], len(starts())) == (7, 1, 1)
 
 
+@pytest.mark.timed
 def test_an_engine_whose_port_was_taken_gets_another(gratbench, engine):
     run = gratbench(*engine, "engine.args=[--lose-first-port]")
     assert run.code == 0 and "was taken, so the engine got another" in run.warnings

@@ -13,8 +13,6 @@ import pytest
 from fake_server import whole_reply
 from stand_in import survivors, wait_until
 
-pytestmark = pytest.mark.timed
-
 ON_A_FAKE_CARD = """
 import sys
 from fake_nvml import FakeCard, fake_nvml
@@ -25,6 +23,7 @@ with fake_nvml(FakeCard(uuid=sys.argv[1])):
 """
 
 
+@pytest.mark.timed
 def test_a_worker_that_crashes_fails_its_job_alone(command, engine):
     argv, folder = command(*engine, "-m", "serving.output_len=1000,2")
 
@@ -39,6 +38,7 @@ def test_a_worker_that_crashes_fails_its_job_alone(command, engine):
     assert (sweep.returncode, statuses, survivors()) == (1, ["failed", "ok"], [])
 
 
+@pytest.mark.timed
 def test_a_full_disk_stops_the_sweep_and_resume_ends_it(command, engine, cli, tmp_path):
     if subprocess.run(["unshare", "--map-root-user", "--mount", "true"], capture_output=True).returncode:
         pytest.skip("a small disk needs a mount namespace")

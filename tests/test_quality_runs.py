@@ -11,8 +11,6 @@ from gratbench.cli import main
 from gratbench.config.quality import SelectionConfig
 from gratbench.quality.price import cheapest_offer, schedule
 
-pytestmark = pytest.mark.timed
-
 COUNT = 12
 
 

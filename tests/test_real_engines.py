@@ -99,6 +99,7 @@ def test_llamacpp_serves_ggufs_made_from_random_weights_and_the_gap_adds_up(
     sweep = [
         "-m",
         "engine=llamacpp",
+        "engine.args='--threads 1'",  # its threads spin for each other where a core is taken
         "precision=bf16,q8_0",
         "serving.concurrency=1",
         "stages=[bandwidth,serving]",

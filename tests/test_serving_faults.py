@@ -9,8 +9,6 @@ from fake_server import DONE, delta, event, usage, whole_reply
 
 from gratbench.metrics.serving import FAILURES
 
-pytestmark = pytest.mark.timed
-
 TOKEN = delta(content=" the")
 FAULTS = {
     "http": ("http_error", lambda handler: handler.answer(500, "overloaded")),
@@ -25,6 +23,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_counted_under_its_reason(name, fake, serve):
     reason, fault = FAULTS[name]
@@ -79,6 +78,7 @@ def test_an_endpoint_that_is_down_is_a_failed_record(gratbench, point):
     assert "cannot reach engine.url" in run.record["reason"]
 
 
+@pytest.mark.timed
 def test_a_closed_keep_alive_connection_is_no_failure(fake, serve):
     def script(handler, body, number):
         whole_reply(handler, body, number)

@@ -18,9 +18,8 @@ from gratbench.load.row import Row
 from gratbench.load.schedule import arrivals
 from gratbench.load.server_side import parse_page
 
-pytestmark = pytest.mark.timed
 
-
+@pytest.mark.timed
 def test_every_request_lies_between_the_server_s_own_times(metronome, serve):
     server = metronome("--ttft-ms", 200, "--itl-ms", 20, "--tokens-per-chunk", 3)
     run = serve(server, "serving.concurrency=2", "serving.requests=6", "serving.output_len=10", "repeats=2")
@@ -48,6 +47,7 @@ def test_every_request_lies_between_the_server_s_own_times(metronome, serve):
     assert run.record["config"]["serving"]["rate"] == "inf"
 
 
+@pytest.mark.timed
 def test_the_open_loop_never_waits_for_replies(metronome, serve):
     run = serve(
         metronome("--ttft-ms", 1500), "serving.rate=20", "serving.requests=8", "serving.api=completions"
@@ -55,6 +55,7 @@ def test_the_open_loop_never_waits_for_replies(metronome, serve):
     assert (run.values["peak_concurrency_sent"], run.values["mean_slot_wait_ms"]) == (8, 0)
 
 
+@pytest.mark.timed
 def test_under_a_cap_the_wait_for_a_slot_is_reported_apart(metronome, serve):
     run = serve(metronome("--ttft-ms", 300), "serving.rate=50", "serving.concurrency=1")
     assert run.values["peak_concurrency_sent"] == 1
@@ -62,6 +63,7 @@ def test_under_a_cap_the_wait_for_a_slot_is_reported_apart(metronome, serve):
     assert "for one of serving.concurrency=1 slots" in run.warnings
 
 
+@pytest.mark.timed
 def test_goodput_counts_the_requests_within_every_limit(metronome, serve):
     server = metronome("--ttft-ms", 600, "--itl-ms", 0, "--slots", 2)  # the second pair waits for the first
     run = serve(server, "serving.slo.ttft_ms=1100", "serving.slo.tpot_ms=500")
@@ -69,6 +71,7 @@ def test_goodput_counts_the_requests_within_every_limit(metronome, serve):
     assert run.values["request_goodput"] == pytest.approx(run.values["request_throughput"] / 2)
 
 
+@pytest.mark.timed
 def test_a_starved_client_is_invalid_and_not_a_slow_server(metronome, command, point):
     argv, folder = command(*point(metronome().url), "serving.concurrency=8", "serving.requests=48")
     with subprocess.Popen(argv, cwd=folder.parent, stdout=subprocess.PIPE, text=True) as sweep:
@@ -89,6 +92,7 @@ def test_a_low_soft_limit_on_open_files_is_raised(metronome, serve):
     assert (run.values["completed"], run.values["failed"]) == (200, 0)
 
 
+@pytest.mark.timed
 def test_a_low_hard_limit_is_refused_or_fails_the_job(metronome, serve):
     server, limit = metronome("--ttft-ms", 2000), ["prlimit", "--nofile=100:100"]
     refused = serve(server, "serving.requests=200", prefix=limit)
@@ -122,6 +126,7 @@ def test_queue_growth_is_the_share_of_overload():
     assert queue_growth(rows) == pytest.approx(0.1)
 
 
+@pytest.mark.timed
 def test_the_capacity_experiment_brackets_the_metronome_s_slots(metronome, gratbench, smol_files):
     server = metronome("--slots", 4, "--ttft-ms", 100, "--itl-ms", 10)  # 4 / 0.13 s
     endpoint = [
@@ -144,6 +149,7 @@ def test_real_metrics_pages():
     assert (llamacpp["output"], llamacpp["decode_s"], "kv_share" in llamacpp) == (204, 3.965, False)
 
 
+@pytest.mark.timed
 def test_the_server_s_side_is_the_growth_of_its_counters(fake, serve):
     def page():
         done = len(server.bodies)

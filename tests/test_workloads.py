@@ -9,8 +9,6 @@ from gratbench.errors import BadInput
 from gratbench.load.workload import Workload
 from gratbench.models.tokenizer import load_tokenizer
 
-pytestmark = pytest.mark.timed
-
 ROWS = [("007", "Say hello, world", 5), ("NA", 'Two\nlines; "quoted" é', 9)]
 CSV = 'id,prompt,output_len\n007,"Say hello, world",5\nNA,"Two\nlines; ""quoted"" é",9\n'
 SEMICOLONS = 'id;prompt;output_len\n007;Say hello, world;5\nNA;"Two\nlines; ""quoted"" é";9\n'
