@@ -3,7 +3,7 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -124,6 +124,17 @@ def point(smol_files):
 @pytest.fixture
 def serve(gratbench, point):
     return lambda server, *overrides, **options: gratbench(*point(server.url), *overrides, **options)
+
+
+@pytest.fixture
+def serve_here(cli, command, point):
+    """As `serve`, but the runner is this process, which saves its imports. The client stays a child."""
+
+    def run(server, *overrides):
+        argv, folder = command(*point(server.url), *overrides)
+        return replace(cli(*argv[3:]), folder=folder)
+
+    return run
 
 
 @pytest.fixture

@@ -25,12 +25,12 @@ FAULTS = {
 
 @pytest.mark.timed
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_fault_is_counted_under_its_reason(name, fake, serve):
+def test_a_fault_is_counted_under_its_reason(name, fake, serve_here):
     reason, fault = FAULTS[name]
     server = fake(
         lambda handler, body, number: fault(handler) if number == 2 else whole_reply(handler, body, number)
     )
-    run = serve(server, "serving.timeout_s=1.5")
+    run = serve_here(server, "serving.timeout_s=1.5")
     values = run.values
     assert {kind: values[f"failed_{kind}"] for kind in FAILURES} == dict.fromkeys(FAILURES, 0) | {reason: 1}
     assert (values["completed"], values["total_output_tokens"]) == (3, 12)
@@ -43,30 +43,30 @@ def test_a_fault_is_counted_under_its_reason(name, fake, serve):
     assert f"1 {reason}" in run.record["reason"]
 
 
-def test_a_few_failures_are_a_warning(fake, serve):
+def test_a_few_failures_are_a_warning(fake, serve_here):
     server = fake(
         lambda h, body, number: h.answer(429, "slow") if number == 1 else whole_reply(h, body, number)
     )
-    run = serve(server, "serving.max_failed_share=0.25")
+    run = serve_here(server, "serving.max_failed_share=0.25")
     assert run.record["verdicts"][0]["verdict"] == "pass"
     assert "1 of 4 requests failed" in run.warnings
 
 
-def test_where_every_request_fails_no_figure_is_zero(fake, serve):
-    run = serve(fake(lambda handler, *_: handler.answer(400, "no")), "repeats=3")
+def test_where_every_request_fails_no_figure_is_zero(fake, serve_here):
+    run = serve_here(fake(lambda handler, *_: handler.answer(400, "no")), "repeats=3")
     for name in ("output_throughput", "mean_ttft_ms", "p99_itl_ms"):
         assert run.record["metrics"][name]["value"] is None
         assert run.record["metrics"][name]["reason"] == "no request succeeded"
     assert "HTTP 400: no" in run.out
 
 
-def test_a_server_that_stops_listening_gives_connect_failures(fake, serve):
+def test_a_server_that_stops_listening_gives_connect_failures(fake, serve_here):
     def script(handler, body, number):
         handler.server.shutdown()
         handler.server.socket.close()
         handler.hang_up()
 
-    run = serve(fake(script), "serving.concurrency=1")
+    run = serve_here(fake(script), "serving.concurrency=1")
     assert (run.values["failed_cut_stream"], run.values["failed_connect"]) == (1, 3)
 
 
@@ -79,38 +79,38 @@ def test_an_endpoint_that_is_down_is_a_failed_record(gratbench, point):
 
 
 @pytest.mark.timed
-def test_a_closed_keep_alive_connection_is_no_failure(fake, serve):
+def test_a_closed_keep_alive_connection_is_no_failure(fake, serve_here):
     def script(handler, body, number):
         whole_reply(handler, body, number)
         handler.stream(b"", 0.05)  # the last HTTP chunk, and then a hang-up that no header announced
         handler.hang_up()
 
-    run = serve(fake(script), "serving.concurrency=1")
+    run = serve_here(fake(script), "serving.concurrency=1")
     assert (run.values["completed"], [row["resent"] for row in run.rows]) == (4, [False, True, False, False])
 
 
-def test_a_strict_server_is_asked_again_without_the_fields_that_it_names(fake, serve):
+def test_a_strict_server_is_asked_again_without_the_fields_that_it_names(fake, serve_here):
     def script(handler, body, number):
         if unknown := sorted({"ignore_eos", "cache_salt"} & body.keys()):
             handler.answer(422, f"Unexpected field {unknown[0]}")
         else:
             handler.stream(0.1, TOKEN, 0.1, TOKEN, delta("stop"), usage(2))
 
-    run = serve(fake(script))
+    run = serve_here(fake(script))
     assert (run.values["completed"], run.values["failed"]) == (4, 0)
     assert "4 of 4 outputs were shorter than asked" in run.warnings
 
 
-def test_without_usage_the_tokenizer_counts(fake, serve):
+def test_without_usage_the_tokenizer_counts(fake, serve_here):
     reply = [delta(content="The capital"), 0.05, delta("stop", content=" of France is")]
-    run = serve(fake(lambda handler, *_: handler.stream(*reply)))
+    run = serve_here(fake(lambda handler, *_: handler.stream(*reply)))
     assert (run.values["total_output_tokens"], run.values["mean_input_len"]) == (4 * 5, None)
     assert "our tokenizer counted" in run.warnings
 
 
-def test_cache_hits_and_other_prompt_counts_are_warnings(fake, serve):
+def test_cache_hits_and_other_prompt_counts_are_warnings(fake, serve_here):
     counts = usage(4, 99, prompt_tokens_details={"cached_tokens": 10})
-    run = serve(fake(lambda handler, *_: handler.stream(TOKEN, delta("length"), counts)))
+    run = serve_here(fake(lambda handler, *_: handler.stream(TOKEN, delta("length"), counts)))
     assert "40 prompt tokens hit the prefix cache unasked" in run.warnings
     assert "99 tokens for our 46" in run.warnings
     assert "too few for a p99" in run.warnings

@@ -20,9 +20,11 @@ from gratbench.load.server_side import parse_page
 
 
 @pytest.mark.timed
-def test_every_request_lies_between_the_server_s_own_times(metronome, serve):
+def test_every_request_lies_between_the_server_s_own_times(metronome, serve_here):
     server = metronome("--ttft-ms", 200, "--itl-ms", 20, "--tokens-per-chunk", 3)
-    run = serve(server, "serving.concurrency=2", "serving.requests=6", "serving.output_len=10", "repeats=2")
+    run = serve_here(
+        server, "serving.concurrency=2", "serving.requests=6", "serving.output_len=10", "repeats=2"
+    )
     truth = {row["id"]: row for row in server.truth()}
     assert len(run.rows) == len(truth) == 12
     for row in run.rows:
@@ -48,25 +50,25 @@ def test_every_request_lies_between_the_server_s_own_times(metronome, serve):
 
 
 @pytest.mark.timed
-def test_the_open_loop_never_waits_for_replies(metronome, serve):
-    run = serve(
+def test_the_open_loop_never_waits_for_replies(metronome, serve_here):
+    run = serve_here(
         metronome("--ttft-ms", 1500), "serving.rate=20", "serving.requests=8", "serving.api=completions"
     )
     assert (run.values["peak_concurrency_sent"], run.values["mean_slot_wait_ms"]) == (8, 0)
 
 
 @pytest.mark.timed
-def test_under_a_cap_the_wait_for_a_slot_is_reported_apart(metronome, serve):
-    run = serve(metronome("--ttft-ms", 300), "serving.rate=50", "serving.concurrency=1")
+def test_under_a_cap_the_wait_for_a_slot_is_reported_apart(metronome, serve_here):
+    run = serve_here(metronome("--ttft-ms", 300), "serving.rate=50", "serving.concurrency=1")
     assert run.values["peak_concurrency_sent"] == 1
     assert run.rows[-1]["slot_wait_ms"] > 800
     assert "for one of serving.concurrency=1 slots" in run.warnings
 
 
 @pytest.mark.timed
-def test_goodput_counts_the_requests_within_every_limit(metronome, serve):
+def test_goodput_counts_the_requests_within_every_limit(metronome, serve_here):
     server = metronome("--ttft-ms", 600, "--itl-ms", 0, "--slots", 2)  # the second pair waits for the first
-    run = serve(server, "serving.slo.ttft_ms=1100", "serving.slo.tpot_ms=500")
+    run = serve_here(server, "serving.slo.ttft_ms=1100", "serving.slo.tpot_ms=500")
     assert run.values["slo_attainment"] == 0.5
     assert run.values["request_goodput"] == pytest.approx(run.values["request_throughput"] / 2)
 
@@ -150,7 +152,7 @@ def test_real_metrics_pages():
 
 
 @pytest.mark.timed
-def test_the_server_s_side_is_the_growth_of_its_counters(fake, serve):
+def test_the_server_s_side_is_the_growth_of_its_counters(fake, serve_here):
     def page():
         done = len(server.bodies)
         series = {
@@ -165,6 +167,6 @@ def test_the_server_s_side_is_the_growth_of_its_counters(fake, serve):
 
     models = json.dumps({"data": [{"id": "fake", "owned_by": "vllm"}]})
     server = fake(pages={"/metrics": page, "/v1/models": models})
-    values = serve(server, "serving.output_len=20", "serving.warmup=1").values
+    values = serve_here(server, "serving.output_len=20", "serving.warmup=1").values
     assert (values["server_output_tokens"], values["server_queue_ms"]) == (80, 250)
     assert (values["peak_running"], values["peak_kv_used_gib"], values["preemptions"]) == (3, 0.5, None)
