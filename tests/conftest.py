@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -127,12 +128,15 @@ def serve(gratbench, point):
 
 
 @pytest.fixture
-def serve_here(cli, command, point):
+def serve_here(cli, command, point, monkeypatch):
     """As `serve`, but the runner is this process, which saves its imports. The client stays a child."""
+    monkeypatch.setattr(threading, "excepthook", threading.__excepthook__)  # pytest's only warns
 
     def run(server, *overrides):
         argv, folder = command(*point(server.url), *overrides)
-        return replace(cli(*argv[3:]), folder=folder)
+        done = cli(*argv[3:])
+        assert "Traceback" not in done.err, done.err
+        return replace(done, folder=folder)
 
     return run
 

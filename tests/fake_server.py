@@ -101,6 +101,10 @@ class FakeServer(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
+    def handle_error(self, *request):
+        if not isinstance(sys.exception(), ConnectionError):  # a client may leave at any time
+            super().handle_error(*request)
+
     @property
     def prompts(self):
         return [body.get("prompt") or body["messages"][0]["content"] for body in self.bodies]
