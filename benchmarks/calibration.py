@@ -52,7 +52,8 @@ def calibrate(args: argparse.Namespace) -> bool:
             slowed = stored_comparison(run_ab(keys("ab", 20), [], args.slower, ["ab"]))
     show("ab", slowed, began)
     print(answer(slowed))
-    return not verdicts["regressed"] and verdicts["same"] >= 0.8 * args.runs and slowed.verdict == "regressed"
+    caught = any(one.verdict == "regressed" and not one.metric.endswith("_gib") for _, one in slowed.gated)
+    return caught and not verdicts["regressed"] and verdicts["same"] >= 0.8 * args.runs
 
 
 def main() -> int:
