@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import runpy
@@ -43,6 +44,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("timed"))
     # The quick ones come last, so that both workers end together.
     items.sort(key=lambda item: not item.get_closest_marker("slow"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each trainer asks for a full collection, which would go over all of torch and transformers
 
 
 @dataclass

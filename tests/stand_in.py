@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 import time
 from functools import cache
@@ -30,6 +31,20 @@ def stand_in_engine(folder, tokenizer_and_config):
         weights.truncate(weights.write(len(header).to_bytes(8, "little") + header) + 2**31)
     load = ["serving.warmup=0", "serving.requests=2", "serving.output_len=2", "repeats=1"]
     return ["stages=[serving]", "engine=vllm", f"engine.executable={program}", f"model.id={model}", *load]
+
+
+def altered_smol(folder, alter, **settings):
+    """The real SmolLM2 with the tensors that `alter` gives."""
+    from safetensors.torch import load_file, save_file
+
+    from gratbench.models.source import SMALL_FILES, snapshot
+
+    whole = snapshot(SMOL, None, (*SMALL_FILES, "model.safetensors")).path
+    shutil.copytree(whole, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    save_file(alter(load_file(whole / "model.safetensors")), folder / "model.safetensors", {"format": "pt"})
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    return folder
 
 
 @cache

@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+from stand_in import altered_smol
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -36,6 +37,10 @@ def planned_with_checkpoints(cli, arguments):
     return run.out
 
 
+def first_layer(tensors):
+    return {name: tensor for name, tensor in tensors.items() if not re.search(r"layers\.[1-9]", name)}
+
+
 @pytest.fixture
 def files(tmp_path):
     (tmp_path / "prompts.txt").write_text("".join(f"Name {n} rivers.\n" for n in range(2, 12)))
@@ -48,9 +53,11 @@ def files(tmp_path):
 @pytest.mark.timed
 def test_the_tutorial_leads_to_a_caught_regression(cli, store_here, tmp_path):
     first, sweep, ui, pin, rerun, doctor, on_gpu = commands("tutorial.md")
+    # One layer of the thirty, which saves minutes. The main job's test runs them all.
+    model = f"model.id={altered_smol(tmp_path / 'smol', first_layer, num_hidden_layers=1)}"
     for arguments, code, said in [
-        (first, 0, "Where the time per token goes"),
-        (sweep, 0, "report.html"),
+        ([*first, model], 0, "Where the time per token goes"),
+        ([*sweep, model], 0, "report.html"),
         (pin, 0, "experiments/baselines/canonical.json"),
         (rerun, 1, "Verdict: regressed"),
     ]:

@@ -7,9 +7,8 @@ import statistics
 
 import psutil
 import pytest
-from stand_in import SMOL
+from stand_in import SMOL, altered_smol
 
-from gratbench.models.source import SMALL_FILES, snapshot
 from gratbench.record import Record
 
 pytestmark = pytest.mark.slow
@@ -168,14 +167,12 @@ def test_later_turns_hit_vllm_s_cache_unless_the_user_switches_it_off(gratbench)
 
 
 def test_a_damaged_model_fails_the_gate(gratbench, tmp_path):
-    from safetensors.torch import load_file, save_file
+    def without_ten_mlps(tensors):
+        for layer in range(10, 20):
+            tensors[f"model.layers.{layer}.mlp.down_proj.weight"].zero_()
+        return tensors
 
-    whole = snapshot(SMOL, None, (*SMALL_FILES, "model.safetensors")).path
-    damaged = shutil.copytree(whole, tmp_path / "damaged", ignore=shutil.ignore_patterns("*.safetensors"))
-    tensors = load_file(f"{whole}/model.safetensors")
-    for layer in range(10, 20):
-        tensors[f"model.layers.{layer}.mlp.down_proj.weight"].zero_()
-    save_file(tensors, damaged / "model.safetensors", {"format": "pt"})
+    damaged = altered_smol(tmp_path / "damaged", without_ten_mlps)
     # Most CPUs have no BF16 arithmetic, and are many times faster in FP32.
     run = gratbench(
         "stages=[quality]", f"model.id={damaged}", "precision=fp32", "repeats=1", "quality.rows=3"
