@@ -1,10 +1,10 @@
 """Which model and precision to serve for a load: every candidate predicted, and one picked."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gratbench.advice.candidate import MOST_USERS, Proposal, most_users, propose
+from gratbench.advice.candidate import MOST_USERS, Proposal, highest_rate, most_users, propose
 from gratbench.advice.deployment import Deployment, Load
 from gratbench.advice.fit import device_of
 from gratbench.advice.model import NamedModel, read_model
@@ -28,9 +28,11 @@ class Advice:
     nearest: int | None  # where there is no pick
     reason: str
     most_users: int | None  # that the pick would carry within the limits
+    highest_rate: float | None  # likewise, where the load is a rate
     gpu: str
     basis: str
     load: Load
+    requests: int  # of the run that is predicted, and that `verify` sends
     limits: dict[str, float]
     candidates: tuple[Proposal, ...]  # the largest model first, and its widest precision first
     notes: tuple[str, ...]
@@ -64,17 +66,20 @@ def advise(
     shares = {index: one.limit_share for index, one in enumerate(candidates) if one.limit_share}
     nearest = min(shares, key=shares.__getitem__) if pick is None and shares else None
     warnings = dict.fromkeys(f"{d.model.name}: {line}." for d in deployments for line in d.model.warnings)
+    most = None if pick is None else most_users(deployments[pick], load, limits)
     return Advice(
         pick=pick,
         nearest=nearest,
-        reason=_why_none(candidates, nearest) if pick is None else _why(candidates, pick, bool(limits)),
-        most_users=None if pick is None else most_users(deployments[pick], load, limits),
+        reason=_why_none(candidates, nearest, limits) if pick is None else _why(candidates, pick, limits),
+        most_users=most,
+        highest_rate=None if pick is None else highest_rate(deployments[pick], load, limits),
         gpu=card.name,
         basis=card.basis,
         load=load,
+        requests=load.requests,
         limits=limits,
         candidates=candidates,
-        notes=(*warnings, *(() if pick is None else _cautions(deployments[pick]))),
+        notes=(*warnings, *(() if pick is None else _cautions(deployments[pick], load, most))),
     )
 
 
@@ -138,32 +143,38 @@ def _servable(name: str) -> NamedModel:
     return model
 
 
-def _why(candidates: Sequence[Proposal], pick: int, limited: bool) -> str:
+def _why(candidates: Sequence[Proposal], pick: int, limits: Mapping[str, float]) -> str:
     several = len({candidate.model for candidate in candidates}) > 1
     what = "the largest model, at its widest precision," if several else "the widest precision"
     reason = (
-        f"{candidates[pick].label} is {what} that {'meets the limits' if limited else 'carries this load'}."
+        f"{candidates[pick].label} is {what} that {'meets the limits' if limits else 'carries this load'}."
     )
     if pick:
         reason += f" The next one up is {candidates[pick - 1].label}, but {candidates[pick - 1].why_not}."
     return reason
 
 
-def _why_none(candidates: Sequence[Proposal], nearest: int | None) -> str:
+def _why_none(candidates: Sequence[Proposal], nearest: int | None, limits: Mapping[str, float]) -> str:
     if nearest is not None:
         one = candidates[nearest]
         sure = " for certain" if one.verdict == "maybe" else ""
-        return f"Nothing meets the limits{sure}. {one.label} comes nearest, but {one.why_not}."
-    smallest = min(reversed(candidates), key=lambda one: ("positions" in str(one.why_not), one.weights_bytes))
-    return f"This load does not fit, not even with {smallest.label}: {smallest.why_not}."
+        aim = "meets the limits" if limits else "carries this load"
+        return f"Nothing {aim}{sure}. {one.label} comes nearest, but {one.why_not}."
+    roomiest = min(
+        reversed(candidates),
+        key=lambda one: (-one.requests_held, "positions" in str(one.why_not), one.weights_bytes),
+    )
+    return f"This load does not fit, not even with {roomiest.label}: {roomiest.why_not}."
 
 
-def _cautions(pick: Deployment) -> list[str]:
+def _cautions(pick: Deployment, load: Load, most: int | None) -> list[str]:
     notes = []
+    if (flags := pick.flags(replace(load, concurrency=most))) not in ([], pick.flags(load)):
+        notes.append(f"For {most:,} users, serve it with {' '.join(flags)}.")
     if pick.precision not in ("bf16", "fp16") or pick.cache == "fp8":
         notes.append(
             "A narrower precision changes the answers, so check their quality: run the second line with "
-            "'stages=[quality]' and your own quality.corpus."
+            "'stages=[quality]', your own quality.corpus, and an engine.max_model_len that holds its rows."
         )
     if pick.cache != pick.kv_precision:
         notes.append("This checkpoint asks for an FP8 cache, which vLLM takes, and so does the prediction.")

@@ -11,6 +11,7 @@ from gratbench.sizing.memory import kv_bytes, kv_room_bytes, weights_bytes
 from gratbench.sizing.predict import Predicted, Prediction, Setup, predict
 
 MOST_USERS = 1024
+_ROUND_RATES = [float(f"{digits}e{power}") for power in range(-4, 4) for digits in range(10, 100)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,12 +24,14 @@ class Proposal:
     parameters: int
     weights_bytes: int
     fits: bool
+    requests_held: int  # whole ones, that its cache is sure to hold at once
     meets: bool = False  # over the whole of each range
     verdict: Literal["yes", "maybe", "no"] = "no"  # maybe: a limit lies within its range
     why_not: str | None = None
     limit_share: float | None = None  # the top of a range over its limit, for the tightest; above 1 fails
     mean_ttft_ms: Predicted | None = None
     mean_tpot_ms: Predicted | None = None
+    steady_tpot_ms: Predicted | None = None  # if a rate below the capacity went on
     decode_step_ms: Predicted | None = None
     output_throughput: Predicted | None = None
     capacity_rate: Predicted | None = None
@@ -58,6 +61,7 @@ def propose(deployment: Deployment, load: Load, limits: Mapping[str, float]) -> 
         parameters=setup.arch.parameters,
         weights_bytes=weights_bytes(setup.arch, setup.precision),
         fits=no_room is None,
+        requests_held=0 if load.tokens > setup.arch.max_positions else _requests_held(setup, load),
         why_not=no_room,
     )
     if no_room:
@@ -73,6 +77,7 @@ def propose(deployment: Deployment, load: Load, limits: Mapping[str, float]) -> 
         limit_share=max((check.high for check in checks), default=None),
         mean_ttft_ms=prediction.mean_ttft_ms,
         mean_tpot_ms=prediction.mean_tpot_ms,
+        steady_tpot_ms=prediction.steady_tpot_ms,
         decode_step_ms=prediction.decode_step_ms,
         output_throughput=prediction.output_throughput,
         capacity_rate=prediction.capacity_rate,
@@ -90,6 +95,19 @@ def most_users(deployment: Deployment, load: Load, limits: Mapping[str, float]) 
 
     known, most = load.concurrency or 0, min(_requests_held(deployment.setup(load), load), MOST_USERS)
     return known + bisect_left(range(known + 1, most + 1), True, key=fails) if limits else most
+
+
+def highest_rate(deployment: Deployment, load: Load, limits: Mapping[str, float]) -> float | None:
+    """For a deployment that carries this load: the same in requests per second, to two digits."""
+
+    def fails(rate: float) -> bool:
+        return not propose(deployment, replace(load, rate=rate), limits).meets
+
+    if not load.rate:
+        return None
+    capacity = predict(deployment.setup(load), load.traffic).capacity_rate.low
+    rates = [load.rate, *(rate for rate in _ROUND_RATES if load.rate < rate <= capacity)]
+    return rates[bisect_left(rates, True, 1, key=fails) - 1]
 
 
 def _requests_held(setup: Setup, load: Load) -> int:
@@ -115,8 +133,8 @@ def _checks(prediction: Prediction, load: Load, limits: Mapping[str, float]) -> 
     checks = []
     if load.rate:
         low, high = prediction.capacity_rate.low, prediction.capacity_rate.high
-        state = "is overloaded" if prediction.overloaded else "may be overloaded"
-        words = f"it {state}, as it completes {_rate(low)} to {_rate(high)} requests per second"
+        state = "is" if load.rate > high else "is probably" if prediction.overloaded else "may be"
+        words = f"it {state} overloaded, as it completes {_rate(low)} to {_rate(high)} requests per second"
         checks.append(_Check(load.rate / high, load.rate / low, words))
     tpots = {"TPOT": prediction.mean_tpot_ms, "TPOT in the long run": prediction.steady_tpot_ms}
     worst = max(tpots, key=lambda name: getattr(tpots[name], "high", 0))

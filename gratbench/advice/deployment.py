@@ -16,6 +16,9 @@ from gratbench.sizing.scheduler import BatchLimits, Traffic, default_limits
 from gratbench.sizing.step import Gpu
 
 _TEMPLATE_TOKENS = 128  # room for a chat template around the prompt
+# Arrivals go on for five replies at 20 ms per token, or the batch would never build up.
+# The limit on their tokens keeps the simulation within seconds, and the measurement within minutes.
+_ARRIVING_S_PER_TOKEN, _MOST_TOKENS = 5 * 0.02, 600_000
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -34,10 +37,12 @@ class Load:
 
     @property
     def requests(self) -> int:
-        """Of the run that is predicted and measured: two to four per user, or half a minute's arrivals."""
+        """Of the run that is predicted and measured: two to four per user, or at least 30 s of arrivals."""
         if self.concurrency:
             return max(8, 2 * self.concurrency, min(4 * self.concurrency, 512))
-        return min(400, max(20, round(30 * (self.rate or 0))))
+        rate = self.rate or 0
+        building_up = min(rate * self.output_len * _ARRIVING_S_PER_TOKEN, _MOST_TOKENS / self.output_len)
+        return min(400, round(max(20, 30 * rate, building_up)))
 
     @property
     def traffic(self) -> Traffic:
@@ -70,10 +75,10 @@ class Deployment:
 
     @property
     def cache(self) -> str:
-        """Under `auto`, vLLM takes the type that a checkpoint asks for. NVIDIA's ask for FP8."""
+        """Under `auto`, vLLM takes the type that a checkpoint asks for."""
         if self.checkpoint == self.source:
             return "fp8" if names_fp8_cache(self.model.config) else self.kv_precision
-        return "fp8" if (self.checkpoint or "").startswith("nvidia/") else self.kv_precision
+        return "fp8" if self.model.sibling_with_fp8_cache(self.precision) else self.kv_precision
 
     def setup(self, load: Load) -> Setup:
         usual, users = default_limits(self.gpu), load.concurrency or 0
@@ -89,7 +94,7 @@ class Deployment:
         if self.kv_precision == "fp8":
             words += ["--kv-cache-dtype", "fp8"]
         words += ["--max-model-len", str(self._max_model_len(load))]
-        return shlex.join([*words, "--gpu-memory-utilization", str(Setup.utilization), *self._flags(load)])
+        return shlex.join([*words, "--gpu-memory-utilization", str(Setup.utilization), *self.flags(load)])
 
     def verify_line(self, load: Load, limits: Mapping[str, float]) -> str:
         name = self.model.name
@@ -99,14 +104,16 @@ class Deployment:
             keys[f"+model.checkpoints.{self.precision}"] = self.placeholder
         keys |= {"precision": self.precision, "kv_precision": self.kv_precision, "engine": "vllm"}
         keys["engine.max_model_len"] = self._max_model_len(load)
-        if flags := self._flags(load):
+        if flags := self.flags(load):
             keys["engine.args"] = _quoted(" ".join(flags))
         keys |= {f"serving.{key}": value for key, value in vars(load).items() if value}
+        if load.tokens + _TEMPLATE_TOKENS > (most := self.model.arch.max_positions):
+            keys["serving.input_len"] = max(1, most - load.output_len - _TEMPLATE_TOKENS)
         keys |= {"serving.requests": load.requests, "serving.warmup": max(8, load.concurrency or 0)}
         keys |= {f"serving.slo.{key}": f"{limit:g}" for key, limit in limits.items()} | {"repeats": 3}
         return shlex.join(["python", "-m", "gratbench", *(f"{key}={value}" for key, value in keys.items())])
 
-    def _flags(self, load: Load) -> list[str]:
+    def flags(self, load: Load) -> list[str]:
         usual, needed = vars(default_limits(self.gpu)), vars(self.setup(load).limits)
         return [f"--{key.replace('_', '-')}={value}" for key, value in needed.items() if value != usual[key]]
 

@@ -40,7 +40,7 @@ def what_fits(
     kv_precision = choice("--kv-precision", kv_precision, KV_BITS)
     seq_len, train_seq_len = length("--seq-len", seq_len), length("--train-seq-len", train_seq_len)
     concurrency = count("--concurrency", concurrency) or Scenario.concurrency
-    utilization = number("--utilization", utilization, 1, "share") or Scenario.utilization
+    utilization = number("--utilization", utilization, 1) or Scenario.utilization
     train_batch = count("--train-batch", train_batch) or Scenario.train_batch
     device = device_of(gpu, number("--memory-gib", memory_gib), number("--bandwidth-gbps", bandwidth_gbps))
     try:
@@ -58,6 +58,8 @@ def what_fits(
         workload = Scenario(seq_len, concurrency, utilization, train_seq_len, train_batch)
         precision = precision or _own_precision(named)
         own_cache = "fp8" if precision == arch.stored and names_fp8_cache(named.config) else "auto"
+        if kv_precision in (None, "auto") and (sibling := named.sibling_with_fp8_cache(precision)):
+            warnings.append(f"{sibling} asks for an FP8 cache, which vLLM takes: add --kv-precision fp8")
         answer = fit(arch, device, workload, precision, kv_precision or own_cache, rows)
     except CannotSize as error:
         raise CannotSize(f"{model}: {error}") from error

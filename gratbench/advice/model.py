@@ -6,7 +6,7 @@ from typing import Any
 
 from gratbench.errors import BadInput, JobFailed, closest
 from gratbench.models.gguf_file import holds_gguf, local_ggufs, read_gguf
-from gratbench.models.source import canonical, model_config, presets
+from gratbench.models.source import canonical, model_config, preset_checkpoints, presets
 from gratbench.sizing.architecture import Architecture, CannotSize, read_architecture
 from gratbench.sizing.checkpoint import checkpoint_precision
 
@@ -23,6 +23,11 @@ class NamedModel:
     def own_precision(self) -> str:
         """Raises CannotSize for a quantized checkpoint of an unknown format."""
         return self.arch.stored or checkpoint_precision(self.config) or "bf16"
+
+    def sibling_with_fp8_cache(self, precision: str) -> str | None:
+        """A preset's checkpoint in this precision, if it asks for an FP8 cache, as NVIDIA's do."""
+        checkpoint = preset_checkpoints(canonical(self.name)).get(precision, "")
+        return checkpoint if checkpoint.startswith("nvidia/") else None
 
     @property
     def warnings(self) -> list[str]:

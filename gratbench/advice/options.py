@@ -9,24 +9,22 @@ LARGEST_NUMBER = 10**9
 
 
 def count(option: str, value: object, most: int = LARGEST_NUMBER) -> int | None:
-    return None if value is None else int(number(option, value, most, "count") or 0)
+    return None if value is None else int(number(option, value, most, whole=True) or 0)
 
 
 def length(option: str, value: object, most: int = LARGEST_NUMBER) -> int | None:
     return count(option, in_tokens(value), most)
 
 
-def number(
-    option: str, value: object, most: int = LARGEST_NUMBER, kind: str = "positive_number"
-) -> float | None:
+def number(option: str, value: object, most: int = LARGEST_NUMBER, whole: bool = False) -> float | None:
     if value is None:
         return None
     try:
         if not 0 < float(text := str(value)) <= most:
             raise _refused(option, f"must be above 0 and at most {most:,}, not {text}")
-        return int(text) if kind == "count" else float(text)
+        return int(text) if whole else float(text)
     except ValueError:
-        raise _refused(option, f"invalid {kind} value: {text!r}") from None
+        raise _refused(option, f"must be a {'whole ' * whole}number, not {text!r}") from None
 
 
 def choice(option: str, value: object, known: Collection[str]) -> str | None:

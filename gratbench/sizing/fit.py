@@ -113,7 +113,8 @@ def fit(
     kv_precision: str = "auto",
     row_lengths: Sequence[int] = (),
 ) -> Fit:
-    formats = dict.fromkeys([(precision, kv_precision), *SERVING_FORMATS])
+    narrow_cache = [(precision, "fp8")] if precision == arch.stored and not is_gguf(arch, precision) else []
+    formats = dict.fromkeys([(precision, kv_precision), *narrow_cache, *SERVING_FORMATS])
     serving = tuple(serving_fit(arch, device, workload, *pair) for pair in formats)
     rows, gpu = [min(length, workload.train_seq_len) for length in row_lengths], _gpu(device)
     training = [training_fit(arch, device, workload, *pair) for pair in product(METHODS, BACKENDS)]

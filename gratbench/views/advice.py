@@ -22,6 +22,8 @@ def show_advice(advice: Advice) -> None:
     fitting = [index for index, candidate in enumerate(advice.candidates) if candidate.fits]
     if fitting:
         say(f"Predicted for vLLM, not measured, from {advice.basis}.")
+        if advice.load.rate:
+            say(f"The figures are for {advice.requests} requests, from idle to the last reply's end.")
         centre = next((fitting.index(i) for i in (advice.pick, advice.nearest) if i is not None), 0)
         start = max(0, min(centre - _MOST_ROWS // 2, len(fitting) - _MOST_ROWS))
         console.print("", _table(advice, shown := fitting[start : start + _MOST_ROWS]), "")
@@ -33,32 +35,46 @@ def show_advice(advice: Advice) -> None:
     say(advice.reason, "bold")
     if advice.pick is not None:
         picked = advice.candidates[advice.pick]
-        if most := advice.most_users:
-            users = f"{most:,}{' or more' * (most == MOST_USERS)} user{'s' * (most > 1)}"
-            say(f"It would carry {users} at once{' within the limits' * bool(advice.limits)}.")
+        say(_headroom(advice))
         say(f"\nServe it:\n  {picked.command}\nMeasure it:\n  {picked.verify}\n")
     for note in advice.notes:
         say(note, "yellow")
 
 
+def _headroom(advice: Advice) -> str:
+    most, within = advice.most_users or 0, " within the limits" * bool(advice.limits)
+    users = f"{most:,}{' or more' * (most == MOST_USERS)} user{'s' * (most > 1)}"
+    if not advice.highest_rate:
+        return f"It would carry {users} at once{within}."
+    together = f", or {users} who start together" if most > 1 else ""
+    return f"It would carry {_per_second(advice.highest_rate)}{within}{together}."
+
+
+def _per_second(rate: float) -> str:
+    return f"{rate:,g} request{'s' * (rate != 1)} per second"
+
+
 def _question(advice: Advice) -> str:
     load = advice.load
     users = load.concurrency
-    pace = f"{counted(users, 'user')} at once" if users else f"{load.rate:,g} requests per second"
+    pace = f"{counted(users, 'user')} at once" if users else _per_second(load.rate or 0)
     limits = "".join(f", mean {key[:4].upper()} up to {limit:,g} ms" for key, limit in advice.limits.items())
     return f"{advice.gpu}: {pace}, {load.input_len:,} tokens in and {load.output_len:,} out{limits}"
 
 
 def _table(advice: Advice, shown: list[int]) -> Table:
-    figures = (
-        Column(name, justify="right", overflow="fold") for name in ("TTFT ms", "TPOT ms", "Output tok/s")
-    )
+    names = {"mean_ttft_ms": "TTFT ms", "mean_tpot_ms": "TPOT ms"}
+    if any(advice.candidates[index].steady_tpot_ms for index in shown):
+        names["steady_tpot_ms"] = "TPOT in the\nlong run"
+    names["output_throughput"] = "Output tok/s"
+    figures = (Column(name, justify="right", overflow="fold") for name in names.values())
     labels = Column("Model", overflow="fold"), "Weights", "Cache"
     table = Table(*labels, *figures, "Meets", box=box.SIMPLE_HEAD, show_edge=False, padding=0)
     for index in shown:
         one = advice.candidates[index]
-        predicted = one.mean_ttft_ms, one.mean_tpot_ms, one.output_throughput
-        ranges = (span(figure.low, figure.high) if figure else "" for figure in predicted)
+        ranges = [span(figure.low, figure.high) if (figure := getattr(one, key)) else "" for key in names]
+        if one.overloaded:  # a short run's TTFT would look harmless
+            ranges[0] = "grows"
         picked = index == advice.pick
         verdict = Text("pick", "green") if picked else _verdict(one)
         table.add_row(
@@ -79,10 +95,9 @@ def _misfits(advice: Advice) -> list[str]:
         formats.setdefault(one.model, {}).setdefault(one.precision, []).append(one)
     lines = []
     for model, by_precision in formats.items():
-        names = [
-            precision + (" (unless its cache is FP8)" if any(one.fits for one in own) else "")
-            for precision, own in by_precision.items()
-            if not all(one.fits for one in own)
-        ]
-        lines += [f"Does not fit: {model} at {', '.join(names)}."] if names else []
+        fitting = {precision: {one.fits for one in own} for precision, own in by_precision.items()}
+        never, narrowly = ([p for p in fitting if fitting[p] == how] for how in ({False}, {False, True}))
+        ways = [f"at {', '.join(never)}"] * bool(never)
+        ways += [f"at {', '.join(narrowly)} without an FP8 cache"] * bool(narrowly)
+        lines += [f"Does not fit: {model} {'; nor '.join(ways)}."] if ways else []
     return lines

@@ -23,7 +23,10 @@ def show_fits(answers: Mapping[str, Fit]) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     for index, (model, answer) in enumerate(answers.items()):
         console.print("\n" * bool(index) + _headline(model, answer), style="bold", soft_wrap=True)
-        console.print(_summary(answer), "", _serving_table(answer), "", _training_table(answer))
+        console.print(_summary(answer))
+        for warning in answer.warnings:
+            console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
+        console.print("", _serving_table(answer), "", _training_table(answer))
         for note in _notes(answer):
             console.print(note, style="yellow", soft_wrap=True)
 
@@ -117,7 +120,7 @@ def _notes(answer: Fit) -> list[str]:
         notes.append("Name a card with --gpu, or give --memory-gib and --bandwidth-gbps.")
     if answer.dataset and not find_card(answer.device.name or ""):
         notes.append("The time of an epoch needs a card of the catalogue.")
-    return notes + [f"Warning: {warning}" for warning in answer.warnings]
+    return notes
 
 
 def _table(title: str, labels: tuple[str, ...], figures: tuple[str, ...]) -> Table:

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shlex
 import subprocess
 import sys
@@ -103,6 +104,44 @@ def test_long_replies_are_judged_by_the_batch_that_they_build_up():
     one = load | {"precision": "bf16", "kv_precision": "fp8"}
     short_run = ask("qwen3-4b", **one).candidates[0].mean_tpot_ms.high
     assert "in the long run" in ask("qwen3-4b", **one, tpot_ms=short_run).reason
+
+
+AT_A_RATE = {"input_len": "1k", "concurrency": None, "precision": "fp8", "kv_precision": "auto"}
+
+
+def test_a_run_of_long_replies_lasts_until_an_overload_shows(cli):
+    load = AT_A_RATE | {"output_len": "4k", "rate": 1}
+    (one,), shown = ask("qwen3-8b", **load).candidates, cli("advise", "qwen3-8b", *typed(**load)).out
+    assert one.overloaded and one.mean_ttft_ms.low > 10_000
+    assert re.search(r"auto +grows .* overload", shown) and "The figures are for 146 requests" in shown
+
+
+def test_the_headroom_of_a_rate_is_a_rate(cli):
+    load = AT_A_RATE | {"output_len": 256, "ttft_ms": 500}
+    highest = ask("qwen3-8b", **load, rate=2).highest_rate
+    assert [ask("qwen3-8b", **load, rate=rate).pick for rate in (highest, highest + 0.1)] == [0, None]
+    shown = cli("advise", "qwen3-8b", *typed(**load, rate=2)).out
+    assert f"carry {highest:g} requests per second" in shown and "long run" in shown
+
+
+def test_the_flag_that_the_most_users_need_is_named():
+    advice = ask("qwen3-8b", input_len=256, output_len=256, precision="fp8", kv_precision="fp8", tpot_ms=100)
+    assert f"--max-num-seqs={advice.most_users}" in " ".join(advice.notes)
+
+
+def test_a_load_that_cannot_fit_names_the_cache_that_holds_most():
+    advice = ask(input_len="100k", concurrency=12)
+    assert "not even with gpt-oss-20b" in advice.reason and "only 10 of the 12" in advice.reason
+
+
+def test_at_the_end_of_the_context_the_verify_line_leaves_room_for_the_template():
+    verify = picked(ask("qwen3-8b", input_len=40_960 - 512, concurrency=1, tpot_ms=None)).verify
+    assert f"serving.input_len={40_960 - 512 - 128} " in verify
+
+
+def test_fit_says_that_the_checkpoint_that_advise_picks_has_an_fp8_cache():
+    said = [api.fit("qwen3-32b", gpu="5090", precision="nvfp4", kv_precision=kv) for kv in (None, "fp8")]
+    assert ["asks for an FP8 cache" in str(answer.warnings) for answer in said] == [True, False]
 
 
 @pytest.mark.parametrize(
