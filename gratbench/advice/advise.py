@@ -182,7 +182,7 @@ def _cautions(pick: Deployment, load: Load, most: int | None) -> list[str]:
         notes.append(f"Put a checkpoint of this model in {pick.precision} in place of {pick.placeholder}.")
     if "RTX 50" in pick.gpu.name:
         notes.append(
-            "On this card vLLM 0.35 needs driver 595 or newer. With an older one, add --attention-backend "
-            "TRITON_ATTN, and avoid awq. `gratbench doctor` checks this."
+            "On this card vLLM 0.35 needs driver 595 or newer. With an older one, avoid awq, and add "
+            "--attention-backend TRITON_ATTN and whatever else the second line shows with --plan."
         )
     return notes

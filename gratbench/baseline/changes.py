@@ -1,7 +1,8 @@
 """How each metric changed between two points that did the same work, and which changes are gated."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 
 from gratbench.baseline.pin import PinnedPoint
@@ -24,6 +25,7 @@ from gratbench.verdicts.regression import (
 )
 
 GATEABLE = [name for name, spec in METRICS.items() if spec.better]
+_CARD_PEAK, _OTHERS = "peak_device_gib", "others_device_gib"
 _SPEEDS = ("throughput", "latency", None)  # of the kinds of tolerance
 
 
@@ -153,7 +155,10 @@ def _changes(match: MatchedPoint, gated: list[str], criteria: Criteria, count: i
         else:
             band = criteria.tolerance.of(metric, METRICS[metric].tolerance)
             if before and after and min(*before, *after) >= 0:
-                found = _judged(match, metric, band, count, criteria.most_pairs)
+                judged = partial(
+                    _judged, metric=metric, band=band, count=count, most_pairs=criteria.most_pairs
+                )
+                found = _apart_from_others(match, judged) if metric == _CARD_PEAK else judged(match)
             else:
                 side = "this sweep" if before and min(before) >= 0 else "the baseline"
                 found = Judgement("inconclusive", None, note=f"{side} could not measure it")
@@ -176,6 +181,26 @@ def _judged(match: MatchedPoint, metric: str, band: float, count: int, most_pair
     if len(before) == len(after) == 1:
         return judge(before[0], after[0], spec.better, band)
     return judge_starts(before, after, spec.better, band, count)
+
+
+def _apart_from_others(match: MatchedPoint, judged: Callable[[MatchedPoint], Judgement]) -> Judgement:
+    """The card's peak includes a desktop's memory, which grows with each window."""
+
+    def own(side: PinnedPoint, others: float) -> PinnedPoint:
+        return replace(
+            side, repeats={_CARD_PEAK: [max(0, peak - others) for peak in side.repeats[_CARD_PEAK]]}
+        )
+
+    found, old, new = judged(match), match.before.mean(_OTHERS), match.after.mean(_OTHERS)
+    if old is None or new is None:
+        return found
+    alike = replace(
+        match, before=own(match.before, max(0, old - new)), after=own(match.after, max(0, new - old))
+    )
+    if judged(alike).verdict == found.verdict:
+        return found
+    note = f"other processes held {new:.1f} GiB of the card, and {old:.1f} in the baseline"
+    return Judgement("inconclusive", found.change, note=note)
 
 
 def _by_own_intervals(match: MatchedPoint, metric: str, band: float) -> Judgement:

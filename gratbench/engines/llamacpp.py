@@ -56,6 +56,7 @@ class LlamaCpp(LaunchedEngine):
         *("-nkvo", "--no-kv-offload", *_LAYER_FLAGS),
     )
     variable_prefixes = ("LLAMA_", "GGML_")
+    env: ClassVar = {"LLAMA_API_KEY": ""}
 
     @property
     def workload(self) -> Scenario:

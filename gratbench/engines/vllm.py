@@ -31,6 +31,7 @@ _OUR_WORDS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "fp8_e4m
 # From this release on, PyPI's wheel has FlashAttention 2 and Marlin for sm_12x only as PTX of this CUDA.
 _PTX_RELEASE, _PTX_CUDA, _PTX_DRIVER = (0, 35), (13, 2), 595
 _BACKEND_FLAGS = ("--attention-backend", "--attention-config", "-ac", "--linear-backend", "--kernel-config")
+_OTHER_BACKEND_FLAGS = ("--moe-backend", "--mm-encoder-attn-backend")
 _CACHE_SIZE_FLAGS = ("--kv-cache-memory-bytes", "--num-gpu-blocks-override")
 
 
@@ -69,7 +70,7 @@ class Vllm(LaunchedEngine):
 
     def options(self) -> Iterator[tuple[str, str, str]]:
         """Its parser also takes the beginning of a flag, `-qfp8`, and a YAML file of flags."""
-        known = [*OUR_FLAGS, *SECRET_FLAGS, *self.keyed_flags, *_BACKEND_FLAGS]
+        known = [*OUR_FLAGS, *SECRET_FLAGS, *self.keyed_flags, *_BACKEND_FLAGS, *_OTHER_BACKEND_FLAGS]
         known += [*self.several_card_flags, *self.offload_flags]
         for where, flag, value in [*super().options(), *self._config_file()]:
             begun = [full for full in known if flag.strip("-") and full.startswith(flag)]
@@ -90,6 +91,12 @@ class Vllm(LaunchedEngine):
                 text = value if isinstance(value, str) else json.dumps(value, default=str)
                 yield where, flag.replace("_", "-"), text
 
+    def check(self) -> None:
+        for word in self.variant.engine.args:
+            if word.startswith("--config="):
+                raise BadInput(f"engine.args: vLLM takes {word} and ignores it; write a space for the =")
+        super().check()
+
     def key_for(self, flag: str, value: str) -> str | None:
         harmless = (
             (flag == "--load-format" and value.lower() != "dummy")
@@ -100,8 +107,8 @@ class Vllm(LaunchedEngine):
         return None if harmless else super().key_for(flag, value)
 
     def _own_backend(self, kind: str) -> str | None:
-        """The user's choice for attention or linear layers, in any of its spellings."""
-        key = '"backend"' if kind == "attention" else '"linear_backend'
+        """The user's choice for a kind of layer, in any of its spellings."""
+        key = '"backend"' if kind == "attention" else f'"{kind}_backend'
         for _, flag, value in self.options():
             if flag == f"--{kind}-backend" or (flag in _BACKEND_FLAGS and key in value):
                 return value
@@ -164,6 +171,18 @@ class Vllm(LaunchedEngine):
         narrow = self.variant.kv_precision == "fp8" or names_cache
         return self.ptx_fault() or (self.flashinfer_fault() if narrow else None)
 
+    def _other_backends(self) -> list[str]:
+        """MXFP4 experts would run on Marlin. A vision tower, run at the start, picks FlashAttention."""
+        if not self.ptx_fault():
+            return []
+        settings = settings_at_hand(self.source) or settings_at_hand(self.variant.model)
+        needed = {
+            "moe": self.variant.precision == "mxfp4" and "triton",
+            "mm-encoder-attn": "vision_config" in settings and "TORCH_SDPA",
+        }
+        chosen = {kind: name for kind, name in needed.items() if name and not self._own_backend(kind)}
+        return [word for kind, name in chosen.items() for word in (f"--{kind}-backend", name)]
+
     def _refuse_marlin(self, other: str, error: type[BadInput]) -> None:
         if (fault := self.ptx_fault()) and re.search("marlin|auto", self._own_backend("linear") or "auto"):
             raise error(
@@ -186,8 +205,10 @@ class Vllm(LaunchedEngine):
         warnings = super().plan_warnings()
         if fault := self._attention_fault():
             warnings.append(f"attention runs on TRITON_ATTN, which may be slower: {fault}")
-        elif "FLASH_ATTN" in (self._own_backend("attention") or "").upper() and (fault := self.ptx_fault()):
-            warnings.append(f"engine.args asks for FLASH_ATTN, but {fault}")
+        elif re.search(r"(?i)FLASH_ATTN|\bauto\b", self._own_backend("attention") or "") and self.ptx_fault():
+            warnings.append(f"engine.args leads to FLASH_ATTN, but {self.ptx_fault()}")
+        if others := self._other_backends():
+            warnings.append(f"vLLM gets {' '.join(others)}, which may be slower: {self.ptx_fault()}")
         return warnings
 
     def impossible(self) -> str | None:
@@ -231,7 +252,7 @@ class Vllm(LaunchedEngine):
             command += ["--enable-prompt-tokens-details"]  # each reply then says what it found in the cache
         if self._attention_fault():
             command += ["--attention-backend", "TRITON_ATTN"]
-        return command
+        return command + self._other_backends()
 
     def describe(self, target: Target, weights: Path, log_text: str) -> Server:
         facts, readings = read_log(log_text), self.stored_readings(weights)

@@ -16,6 +16,7 @@ _REMEDIES = {
 }
 # Utilization that counts as real use. At an idle card's low clock, a little drawing shows as much.
 _BUSY_PROCESS, _BUSY_DESKTOP, _BUSY_IDLE_CARD = 0.01, 0.1, 0.3
+_NO_FIGURES = "this card gives no utilization for each process"
 # Healthy cards reach these shares. Dense matmuls meet the power limit long before the maker's peak.
 _HEALTHY = {"copy_gbps": 0.75, "read_gbps": 0.82}
 _HEALTHY_MATMUL = 0.55
@@ -36,8 +37,16 @@ def sole_user(use: OtherUse, shared_gpu: bool = False) -> Verdict:
     ]
     if not idle:
         return Verdict("sole_user", "pass", "no other process")
-    seen = "idled" if use.users[0].busy_share is not None else "no work of theirs was seen"
+    seen = "idled" if use.users[0].busy_share is not None else f"no work of theirs was seen; {_NO_FIGURES}"
     return Verdict("sole_user", "pass", f"{' and '.join(idle)} held memory, but {seen}")
+
+
+def unwatched_warnings(use: OtherUse) -> list[str]:
+    """Unlike a desktop, a compute process is there to work."""
+    others = [user for user in use.users if user.busy_share is None and not user.desktop]
+    if not others or _real_use(use):
+        return []
+    return [f"another process held the GPU ({_pids(others)}), and may have worked: {_NO_FIGURES}"]
 
 
 def _real_use(use: OtherUse) -> str | None:

@@ -92,7 +92,9 @@ def cause_and_remedy(card: LocalCard, torch: str, torch_cuda: str | None, proble
 def build_fault(card: LocalCard, torch: str, torch_cuda: str | None) -> Fault | None:
     """A driver runs every build of its own major CUDA version, and older ones."""
     if torch_cuda is None:
-        return Fault(f"torch {torch} is a CPU build", f"install one for CUDA {card.driver_cuda} or older")
+        return Fault(
+            f"torch {torch} is a CPU build", f"install one for the newest CUDA up to {card.driver_cuda}"
+        )
     if int(torch_cuda.partition(".")[0]) > int(card.driver_cuda.partition(".")[0]):
         return Fault(
             f"torch {torch} needs CUDA {torch_cuda}, and driver {card.driver} has {card.driver_cuda}",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gratbench.baseline.pin import Pin
 from gratbench.baseline.portable import portable
+from gratbench.formatting import counted
 from gratbench.hardware.machine import device_name
 from gratbench.record import flatten, point_id
 from gratbench.runner.plan import Job
@@ -40,16 +41,18 @@ def estimate(jobs: Sequence[Job], pin: Pin | None) -> Estimate:
             floors.append(floor)
     if len(timed) == len(jobs):
         return Estimate(sum(timed), "about {}, which the same jobs took in the baseline")
-    if not (counted := [*timed, *predicted, *floors]):
-        return Estimate(None, "these jobs are not in a baseline, and the catalogue does not have this device")
+    if all(job.early_failure for job in jobs):
+        return Estimate(None, "every job is expected to fail")
+    if not (known := [*timed, *predicted, *floors]):
+        return Estimate(None, "these jobs are not in a baseline, and have no prediction on this device")
     parts = {
         f"{len(timed):,} as in the baseline": timed,
         f"{len(predicted):,} as predicted for vLLM, without start-up": predicted,
         f"{len(floors):,} bounded by their request rate or the card's peak speed, without start-up": floors,
-        f"{len(jobs) - len(counted):,} with no estimate": len(counted) < len(jobs),
+        f"{len(jobs) - len(known):,} with no estimate": len(known) < len(jobs),
     }
     basis = "; ".join(part for part, present in parts.items() if present)
-    return Estimate(sum(counted), f"at least {{}} (of {len(jobs):,} jobs, {basis})")
+    return Estimate(sum(known), f"at least {{}} (of {counted(len(jobs), 'job')}, {basis})")
 
 
 def _work(stage: str, keys: dict[str, object]) -> str:

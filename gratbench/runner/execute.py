@@ -13,11 +13,11 @@ from gratbench.activity import doing
 from gratbench.engines.base import Server
 from gratbench.errors import BadInput, JobFailed, disk_is_full, first_line
 from gratbench.files import writing_in
-from gratbench.hardware.checks import sole_user, throttle_warnings
+from gratbench.hardware.checks import sole_user, throttle_warnings, unwatched_warnings
 from gratbench.hardware.machine import code_digest, environment
 from gratbench.hardware.monitor import Monitor
 from gratbench.hardware.nvml import local_card
-from gratbench.metrics import Unknown, summarise
+from gratbench.metrics import GIB, Unknown, summarise
 from gratbench.record import Record, digest
 from gratbench.redact import redact
 from gratbench.results import Results
@@ -178,8 +178,12 @@ def _measured(repeats: list[Repeat], outcome: Outcome, harness: Harness, job: Jo
     if harness.card:
         use = monitor.other_use(harness.windows)
         outcome.details["other_use"] = asdict(use)
+        held = use.memory_bytes
+        once["others_device_gib"] = (
+            Unknown("it was not sampled before the job") if held is None else held / GIB
+        )
         checks.append(sole_user(use, job.shared_gpu))
-        warnings += [checks[-1].detail] if checks[-1] != sole_user(use) else []
+        warnings += [checks[-1].detail] if checks[-1] != sole_user(use) else unwatched_warnings(use)
     if harness.card and job.stage.timed:
         clock_mhz = monitor.clock_mhz(harness.windows)
         warnings += throttle_warnings(harness.card, monitor.throttle_shares(harness.windows), clock_mhz)

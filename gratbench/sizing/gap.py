@@ -113,10 +113,14 @@ def explain(arch: Architecture, point: Point, roof: Roof) -> Gap:
         efficiency_measured=read_ms / point.tpot_ms,
         flops_per_byte=intensity,
         bound=_bound(intensity, roof, busy),
-        prefill_share_of_measured=prefill_tflops / roof.tflops if roof.tflops else None,
-        prefill_share_of_catalogue=prefill_tflops / roof.catalogue_tflops if roof.catalogue_tflops else None,
+        prefill_share_of_measured=_share(prefill_tflops, roof.tflops),
+        prefill_share_of_catalogue=_share(prefill_tflops, roof.catalogue_tflops),
         above_ceiling=point.tpot_ms < ceiling_ms,
     )
+
+
+def _share(reached: float, peak: float | None) -> float | None:
+    return reached / peak if peak and reached <= peak else None
 
 
 def _reading_ms(size: float, gbps: float) -> float:

@@ -17,6 +17,7 @@ from gratbench.sizing.memory import weights_bytes
 from gratbench.sizing.training import training_bytes, training_device_bytes
 
 _CUDA_PROCESSES_BYTES = 4 * GIB  # an allowance for torch, CUDA's libraries and the compilers
+_FREE_SOME = "free some, or raise the limit of the container or job"
 
 
 def memory_fault(
@@ -31,7 +32,10 @@ def memory_fault(
             needed += weights_bytes(architecture, precision)
     if (free := free_memory_bytes()) >= needed:
         return None
-    cause = f"the host has {free / GIB:.1f} GiB of memory free, and {short_name(model.id)} "
+    cause = f"the host has {free / GIB:.1f} GiB of memory free, and "
+    if profile == "gpu" and free < _CUDA_PROCESSES_BYTES:  # no smaller model would help
+        return Fault(f"{cause}any job on a card needs {_CUDA_PROCESSES_BYTES / GIB:.1f}", _FREE_SOME)
+    cause += f"{short_name(model.id)} "
     return Fault(f"{cause}{'may need' if with_headroom else 'needs'} {needed / GIB:.1f}", MORE_HOST_MEMORY)
 
 

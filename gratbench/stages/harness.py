@@ -17,6 +17,7 @@ WorkerReply = dict[str, Any]
 
 DEVICE_METRICS = {
     "peak_device_gib": peak(),
+    "others_device_gib": Spec("GiB"),
     "peak_allocated_gib": peak(),
     "peak_reserved_gib": peak(),
     "peak_resident_gib": peak(),

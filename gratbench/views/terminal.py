@@ -95,6 +95,8 @@ def _show_gaps(console: Console, points: Sequence[Record], analysis: Analysis) -
         unknown.setdefault(reason, {})[PARTS[part]] = None
     for reason, parts in unknown.items():
         say(console, f"  Unknown ({'; '.join(parts)}): {reason}.")
+    if any(gap.prefill_share_of_measured is None for _, gap in shown):
+        say(console, "  Unknown (prefill's share): the matmul probe did not run, or the prefill outran it.")
     for name, one in named:
         say(console, f"  {name}: {one.sentence}")
 

@@ -38,6 +38,15 @@ def verdicts(comparison):
 
 
 @pytest.mark.parametrize(
+    ("peak", "others", "verdict"),
+    [(12.5, 2.5, "inconclusive"), (11, 0.1, "inconclusive"), (14, 2.5, "regressed"), (11.1, 1.1, "same")],
+)
+def test_a_desktop_s_memory_neither_makes_nor_hides_a_regression(held, peak, others, verdict):
+    before, after = (loop(4, peak_device_gib=a, others_device_gib=[b]) for a, b in ((11, 1), (peak, others)))
+    assert verdicts(held([before], [after]))["peak_device_gib"] == verdict
+
+
+@pytest.mark.parametrize(
     ("point", "gated"),
     [
         (lambda: loop(1), LOOP),

@@ -126,6 +126,42 @@ def test_marlin_is_refused_unless_another_kernel_is_named(installed, tmp_path):
             engine(precision="nvfp4", model=ModelConfig(str(tmp_path)), executable=program).plan_warnings()
 
 
+@pytest.mark.parametrize(
+    ("model", "precision", "flag", "own"),
+    [
+        ("openai/gpt-oss-20b", "mxfp4", "--moe-backend triton", "--kernel-config.moe_backend=humming"),
+        (
+            "google/gemma-3-27b-it",
+            "fp8",
+            "--mm-encoder-attn-backend TORCH_SDPA",
+            "--mm_encoder_attn_backend X",
+        ),
+    ],
+)
+def test_experts_and_vision_towers_get_kernels_that_load(installed, model, precision, flag, own):
+    usual, chosen = (
+        engine("vllm", args, precision, model=ModelConfig(model), executable=installed())
+        for args in ("", own)
+    )
+    with fake_nvml(FakeCard()):
+        assert flag in usual.command_line() and flag in str(usual.plan_warnings())
+        assert flag not in chosen.command_line()
+    with fake_nvml(FakeCard(), cuda=13020):
+        assert "-backend" not in usual.command_line()
+
+
+def test_leaving_attention_to_vllm_on_an_old_driver_is_a_warning(installed):
+    with fake_nvml(FakeCard()):
+        (warning,) = engine(args="--attention-backend auto", executable=installed()).plan_warnings()
+    assert "leads to FLASH_ATTN" in warning
+
+
+def test_a_config_file_that_vllm_would_ignore_is_refused(tmp_path):
+    (tmp_path / "flags.yaml").write_text("max-num-seqs: 4")
+    with pytest.raises(BadInput, match="ignores it"):
+        engine(args=f"--config={tmp_path}/flags.yaml").check()
+
+
 def test_the_advice_for_an_unsupported_toolchain():
     remedy = known_fault("CUDA error: the provided PTX was compiled with an unsupported toolchain.").remedy
     assert "595" in remedy and "TRITON_ATTN" in remedy and "580" not in remedy

@@ -12,7 +12,7 @@ from fake_nvml import FakeCard, fake_nvml
 from gratbench.config import ModelConfig
 from gratbench.config.training import TrainingConfig
 from gratbench.errors import BadInput
-from gratbench.hardware.checks import shortfall_warnings, sole_user, throttle_warnings
+from gratbench.hardware.checks import shortfall_warnings, sole_user, throttle_warnings, unwatched_warnings
 from gratbench.hardware.monitor import Monitor
 from gratbench.hardware.nvml import LocalCard, local_card
 from gratbench.runner import device
@@ -86,6 +86,7 @@ def watched(monkeypatch):
             shares, clock_mhz = monitor.throttle_shares(windows), monitor.clock_mhz(windows)
             return SimpleNamespace(
                 sole=sole_user(monitor.other_use(windows), shared_gpu),
+                unwatched=unwatched_warnings(monitor.other_use(windows)),
                 warnings=list(throttle_warnings(local_card(), shares, clock_mhz)),
                 usage=Harness("gpu", local_card(), None, monitor, None).usage(windows[0]),
                 busy=monitor.busy_share(windows),
@@ -119,6 +120,12 @@ def test_only_real_use_by_others_is_invalid_and_a_key_allows_it(watched, before,
     found = watched(before, during).sole
     assert found.verdict == verdict and words in found.detail
     assert watched(before, during, shared_gpu=True).sole.verdict == verdict.replace("fail", "skipped")
+
+
+def test_a_compute_process_whose_work_cannot_be_seen_is_a_warning(watched):
+    beside, measured = {"pids": (1, OURS)}, {"busy_by_pid": {1: 0, OURS: 90}}
+    assert "may have worked" in watched({"pids": (1,)}, beside).unwatched[0]
+    assert not watched({"pids": (1,)}, beside | measured).unwatched + watched(DESKTOP, beside).unwatched
 
 
 def test_the_engines_later_processes_are_its_own(watched):

@@ -130,6 +130,11 @@ def test_an_unknown_card_is_held_against_what_was_measured():
     assert gap.efficiency_catalogue is gap.prefill_share_of_catalogue is None
 
 
+def test_a_prefill_that_outruns_the_probe_has_no_share_of_it():
+    assert explain(QWEN, POINT, replace(ROOF, tflops=50)).prefill_share_of_measured is None
+    assert "the prefill outran it" in shown(bandwidth(bf16_tflops=1), loop(1, prefill_throughput=5000))
+
+
 def test_the_terminal_says_why_a_part_is_unknown():
     roof, point = bandwidth(), loop(1, request_goodput=1)
     roof.metrics["catalogue_gbps"] = replace(roof.metrics["catalogue_gbps"], value=None, reason="not listed")
