@@ -74,6 +74,7 @@ def pin_table(trials: int, draw: random.Random) -> None:
     row("Starts: pin, run", "Drift", "Identical: regressed", "same", "10% slower: regressed", "20% slower")
     row(*["---"] * 6)
     cases = [(1, 1, 0.02), (1, 1, 0.05), *((5, 1, drift) for drift in DRIFTS), (5, 5, 0.02), (10, 3, 0.02)]
+    cases += [(pinned, run, drift) for pinned, run in ((2, 1), (3, 1), (2, 2)) for drift in (0.02, 0.05)]
     for pinned, run, drift in cases:
         cells = []
         for slowdown in (0, 0.1, 0.2):

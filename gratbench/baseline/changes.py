@@ -26,6 +26,7 @@ from gratbench.verdicts.regression import (
 
 GATEABLE = [name for name, spec in METRICS.items() if spec.better]
 _CARD_PEAK, _OTHERS = "peak_device_gib", "others_device_gib"
+_NEAR_A_LIMIT = 0.15  # three times the largest drift that the rule is made for
 _SPEEDS = ("throughput", "latency", None)  # of the kinds of tolerance
 
 
@@ -88,6 +89,9 @@ class MatchedPoint:
 
     def measured(self, metric: str) -> bool:
         return metric in self.before.repeats or metric in self.after.repeats
+
+
+_Judge = Callable[[MatchedPoint, str, float], Judgement]  # of a metric, at a tolerance
 
 
 def typed_tolerance(key: str, value: object) -> tuple[str, float]:
@@ -155,10 +159,11 @@ def _changes(match: MatchedPoint, gated: list[str], criteria: Criteria, count: i
         else:
             band = criteria.tolerance.of(metric, METRICS[metric].tolerance)
             if before and after and min(*before, *after) >= 0:
-                judged = partial(
-                    _judged, metric=metric, band=band, count=count, most_pairs=criteria.most_pairs
-                )
-                found = _apart_from_others(match, judged) if metric == _CARD_PEAK else judged(match)
+                judged = partial(_judged, count=count, most_pairs=criteria.most_pairs)
+                found = judged(match, metric, band)
+                if metric == _CARD_PEAK:
+                    found = _apart_from_others(found, match, band, judged)
+                found = _apart_from_drift(found, match, metric, judged)
             else:
                 side = "this sweep" if before and min(before) >= 0 else "the baseline"
                 found = Judgement("inconclusive", None, note=f"{side} could not measure it")
@@ -183,24 +188,38 @@ def _judged(match: MatchedPoint, metric: str, band: float, count: int, most_pair
     return judge_starts(before, after, spec.better, band, count)
 
 
-def _apart_from_others(match: MatchedPoint, judged: Callable[[MatchedPoint], Judgement]) -> Judgement:
+def _apart_from_others(found: Judgement, match: MatchedPoint, band: float, judged: _Judge) -> Judgement:
     """The card's peak includes a desktop's memory, which grows with each window."""
 
-    def own(side: PinnedPoint, others: float) -> PinnedPoint:
-        return replace(
-            side, repeats={_CARD_PEAK: [max(0, peak - others) for peak in side.repeats[_CARD_PEAK]]}
-        )
+    def less(side: PinnedPoint, gib: float) -> PinnedPoint:
+        peaks = [max(0, peak - max(0, gib)) for peak in side.repeats[_CARD_PEAK]]
+        return replace(side, repeats={_CARD_PEAK: peaks})
 
-    found, old, new = judged(match), match.before.mean(_OTHERS), match.after.mean(_OTHERS)
+    old, new = match.before.mean(_OTHERS), match.after.mean(_OTHERS)
     if old is None or new is None:
         return found
-    alike = replace(
-        match, before=own(match.before, max(0, old - new)), after=own(match.after, max(0, new - old))
-    )
-    if judged(alike).verdict == found.verdict:
+    alike = replace(match, before=less(match.before, old - new), after=less(match.after, new - old))
+    if judged(alike, _CARD_PEAK, band).verdict == found.verdict:
         return found
     note = f"other processes held {new:.1f} GiB of the card, and {old:.1f} in the baseline"
     return Judgement("inconclusive", found.change, note=note)
+
+
+def _apart_from_drift(found: Judgement, match: MatchedPoint, metric: str, judged: _Judge) -> Judgement:
+    """With a latency at its limit, drift makes a start meet it with all its requests or with none.
+
+    A few starts that agree then look free of noise, so the latency itself has to be shown to have moved.
+    """
+    sides = match.before, match.after
+    if found.verdict not in ("regressed", "improved") or all(side.starts == 1 for side in sides):
+        return found
+    limits = stage_named(match.stage).limits_behind(metric, match.after.config)
+    means = [name for name in limits if all(side.mean(name) for side in sides)]
+    near = [n for n in means if all(abs((s.mean(n) or 0) / limits[n] - 1) < _NEAR_A_LIMIT for s in sides)]
+    if not near or any(judged(match, name, 0).verdict == found.verdict for name in means):
+        return found
+    note = f"{near[0]} lies at its limit, and moved by no more than starts differ"
+    return replace(found, verdict="inconclusive", note=note, detectable=None)
 
 
 def _by_own_intervals(match: MatchedPoint, metric: str, band: float) -> Judgement:

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import msgspec
@@ -26,6 +26,7 @@ from gratbench.verdicts.starts import by_point
 
 Overall = Literal["regressed", "failed", "unmatched", "inconclusive", "improved", "same"]
 DifferenceKind = Literal["config", "environment"]
+FAILED_GATE = "it failed the"  # opens the reason, before the gate's name
 _KINDS: dict[DifferenceKind, Any] = {"config": config_differences, "environment": environment_differences}
 
 
@@ -66,6 +67,7 @@ class Comparison:
     only_in_sweep: list[Uncompared]
     only_in_baseline: list[str]
     pairs: int | None = None  # of starts, where `ab` made it
+    other_failed_gates: list[Uncompared] = field(default_factory=list)  # the baseline did not pass them
 
     @property
     def gated(self) -> list[tuple[Pair, Change]]:
@@ -120,7 +122,7 @@ def _compare(
     stages = {record.stage for record in records}
     partners = {stage: Partners(stage, baseline.pin.stages.get(stage, [])) for stage in stages}
     matched: list[tuple[Record, MatchedPoint]] = []
-    alone = []
+    alone, other_failed_gates = [], []
     for starts in by_point(record for record in records if record.status == "ok"):
         record, point = min(starts, key=lambda one: one.passed), PinnedPoint.of(*starts)
         pinned = partners[record.stage].find(point)
@@ -129,9 +131,14 @@ def _compare(
             continue
         matched.append((record, MatchedPoint(record.stage, pinned, point)))
         failures += [
-            Uncompared(record.name, f"it failed the {own.gate} gate, which the baseline passed: {own.detail}")
+            Uncompared(record.name, f"{FAILED_GATE} {own.gate} gate, which the baseline passed: {own.detail}")
             for own in record.verdicts
             if own.verdict == "fail" and pinned.verdicts.get(own.gate) == "pass"
+        ]
+        other_failed_gates += [
+            Uncompared(record.name, f"{FAILED_GATE} {own.gate} gate: {own.detail}")
+            for own in record.verdicts
+            if own.verdict == "fail" and pinned.verdicts.get(own.gate) != "pass"
         ]
     matches = [match for _, match in matched]
     failures += [
@@ -167,6 +174,7 @@ def _compare(
         failures=failures,
         only_in_sweep=alone,
         only_in_baseline=[point.name for point in baseline.pin.points if id(point) not in taken],
+        other_failed_gates=other_failed_gates,
     )
 
 

@@ -16,7 +16,7 @@ examples:
   gratbench ab 'stages=[training]' --a training.backend=unsloth --b training.backend=trl
 
 starts=N is the budget, in pairs (default: 20). `gratbench resume` goes on after an interruption.
-exit status: 0 B was not shown to be worse; 1 it was, or a job failed; 2 bad input, nothing ran
+exit status: 0 B was not shown to be worse; 1 it was, it failed a gate, or a job failed; 2 bad input
 """
 
 

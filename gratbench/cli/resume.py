@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from gratbench.baseline.compare import stored_comparison
 from gratbench.cli import Parser
 from gratbench.errors import BadInput
 from gratbench.results import sweep_folder
@@ -19,4 +20,6 @@ def main(argv: list[str]) -> int:
     if len(named) > 1:
         raise BadInput(f"{named[1]}: resume takes one DIR")
     folder = sweep_folder(named[0] if named else None).absolute()
-    return 0 if resume(folder, overrides, args.plan).passed else 1
+    sweep = resume(folder, overrides, args.plan)
+    strictly = stored_comparison(sweep) if "--strict" in sweep.arguments and not args.plan else None
+    return 0 if sweep.passed and (strictly is None or strictly.passed(strict=True)) else 1

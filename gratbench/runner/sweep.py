@@ -113,7 +113,8 @@ def carry_out(plan: Plan, sweep: Results, config: Config, baseline: Baseline | N
             with nullcontext() if sweep.finished else suppress(OSError):
                 show_and_save(sweep, config, mlflow)
     show_conclusion(sweep, comparison, config)
-    sweep.passed = all(record.passed for record in sweep.records) and _baseline_agrees(comparison, config)
+    judged = (record for record in sweep.records if record.side != "A" or record.status != "ok")
+    sweep.passed = all(record.passed for record in judged) and _baseline_agrees(comparison, config)
     return sweep
 
 

@@ -177,6 +177,11 @@ class Stage(ABC):
         """Why this verdict may come from the two configs, and not from what was measured."""
         return None
 
+    @classmethod
+    def limits_behind(cls, metric: str, config: Keys) -> dict[str, float]:
+        """For a metric that counts what met some limits: the means that they bear on, and each limit."""
+        return {}
+
     # Showing
 
     @classmethod

@@ -176,6 +176,8 @@ class Serving(UnderLoad):
             speeds = [*_LATENCIES, "output_throughput"]
         else:
             speeds = ["output_throughput"] if not own_pace and _saturated(config, means) else [*_LATENCIES]
+        if config.get("serving.slo.tpot_ms") and not cls.paced(config) and "mean_tpot_ms" not in speeds:
+            speeds.append("mean_tpot_ms")  # a burst's queue is in its TTFT
         speeds += _WITHIN_LIMITS if any(map(config.get, LIMIT_KEYS)) else ()
         return (*speeds, "peak_device_gib" if config.get("profile") == "gpu" else "peak_resident_gib")
 
@@ -198,6 +200,11 @@ class Serving(UnderLoad):
         if verdict in ("regressed", "improved") and (new > old or (new < old and ramped)):
             return f"the baseline sent {old} requests and this run {new}: set serving.requests={old}"
         return None
+
+    @classmethod
+    def limits_behind(cls, metric: str, config: Keys) -> dict[str, float]:
+        keys = filter(config.get, LIMIT_KEYS if metric in _WITHIN_LIMITS else ())
+        return {key.replace("serving.slo.", "mean_"): config[key] for key in keys}
 
     @staticmethod
     def keys_of(record: Record) -> ServingConfig:

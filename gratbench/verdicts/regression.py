@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
+from statistics import NormalDist, fmean
 from typing import Literal
 
 ChangeVerdict = Literal["regressed", "improved", "same", "inconclusive"]
@@ -18,6 +18,9 @@ MOST_REPEATS, MOST_STARTS = 1000, 100
 _TAIL = (1 - CONFIDENCE) / 2
 # A figure that moves in steps, such as a search's result, can agree exactly in a few pairs by chance.
 _LEAST_PAIR_NOISE = 0.005
+# Fewer starts say so little of their noise that a t-test would pass a doubling. Their drift is then taken
+# to be at most twice what they show, or 5% if that is more.
+_ENOUGH_STARTS, _ASSUMED_DRIFT = 6, 0.05  # of both sides together
 
 
 @dataclass(frozen=True)
@@ -37,11 +40,16 @@ class _Estimate:
     shift: float
     error: float
     freedom: float
+    most_error: float = math.inf  # where the true error is assumed to have a limit
 
     def margin(self, tail: float) -> float:
         from scipy.special import stdtrit  # takes half a second
 
         return self.error and self.error * float(stdtrit(self.freedom, 1 - tail))
+
+    def shown_beyond(self, alarm: float) -> float:
+        assumed = self.most_error * NormalDist().inv_cdf(1 - alarm)
+        return min(self.margin(alarm), max(assumed, self.margin(_TAIL)))
 
 
 class _Scale:
@@ -55,7 +63,7 @@ class _Scale:
         return [math.log(value) if self.logarithmic else value / self._unit for value in values]
 
     def change(self, shift: float) -> float:
-        return math.expm1(min(shift, 700)) if self.logarithmic else shift
+        return math.expm1(min(shift, 700)) if self.logarithmic else max(-1, shift)
 
 
 @dataclass(frozen=True)
@@ -76,7 +84,7 @@ class _Rule:
         if self.alarm is None:
             return by_interval
         change = self.scale.change(estimate.shift)
-        if abs(estimate.shift) > estimate.margin(self.alarm) and round(abs(change), 12) > self.least:
+        if abs(estimate.shift) > estimate.shown_beyond(self.alarm) and round(abs(change), 12) > self.least:
             return _verdict((change, change), self.better, 0)
         return "same" if by_interval == "same" else "inconclusive"
 
@@ -87,7 +95,7 @@ class _Rule:
         if self.alarm is None:
             edge = abs(math.log1p(worse * self.tolerance)) + estimate.margin(self.tail)
         else:
-            edge = max(abs(math.log1p(worse * self.least)), estimate.margin(self.alarm))
+            edge = max(abs(math.log1p(worse * self.least)), estimate.shown_beyond(self.alarm))
         return abs(self.scale.change(worse * (edge + estimate.margin(1 - POWER))))
 
     def judge(self, estimate: _Estimate, enough: bool = True) -> Judgement:
@@ -151,7 +159,9 @@ def judge_starts(
 
     def at(*starts: int) -> _Estimate:
         error = math.sqrt(between / max(starts) + (between + extra) / min(starts))
-        return _Estimate(fmean(new) - fmean(old), error, sum(starts) - 2)
+        assumed = max(2 * error, _ASSUMED_DRIFT * math.sqrt(sum(1 / count for count in starts)))
+        most_error = assumed if sum(starts) < _ENOUGH_STARTS else math.inf
+        return _Estimate(fmean(new) - fmean(old), error, sum(starts) - 2, most_error)
 
     found = rule.judge(at(len(old), len(new)))
     more = range(len(lesser) + 1, MOST_STARTS + 1)

@@ -1,7 +1,7 @@
 """A comparison in a sentence or two: the one that `ab` ends on, and the verdict against a pin."""
 
 from gratbench.baseline.changes import Change
-from gratbench.baseline.compare import Comparison, Pair
+from gratbench.baseline.compare import FAILED_GATE, Comparison, Pair
 from gratbench.formatting import counted, number
 
 _MOST_NAMED = 3
@@ -21,9 +21,16 @@ _FIRST = ("regressed", "improved", "inconclusive", "same")
 
 
 def answer(comparison: Comparison) -> str:
+    unmet = [f"As for B, {gate.reason.rstrip('.')}." for gate in comparison.other_failed_gates[:1]]
+    return " ".join([_b_against_a(comparison), *unmet])
+
+
+def _b_against_a(comparison: Comparison) -> str:
     after = f"after {counted(comparison.pairs or 0, 'pair')}"
     if comparison.verdict == "failed":
         failure = comparison.failures[0]
+        if failure.reason.startswith(FAILED_GATE):
+            return f"B is worse {after}: {failure.reason.rstrip('.')}."
         return f"There is no answer {after}, because of {failure.name} ({failure.reason.rstrip('.')})."
     if comparison.verdict == "unmatched":
         return "There is no answer, as A and B have no gated metric in common."
@@ -72,8 +79,12 @@ def _moved(pair: Pair, change: Change) -> str:
     return f"In {pair.name}, the {name} went from {before} to {after} {change.unit}{size}."
 
 
-def _rank(change: Change) -> tuple[int, int]:
-    return _FIRST.index(str(change.verdict)), [*_NAMES, change.metric].index(change.metric)
+def _rank(change: Change) -> tuple[int, bool, int]:
+    return (
+        _FIRST.index(str(change.verdict)),
+        change.leans != "regressed",
+        [*_NAMES, change.metric].index(change.metric),
+    )
 
 
 def _name(change: Change) -> str:

@@ -118,6 +118,7 @@ def difference(one: Difference, comparison: Comparison) -> str:
 def uncompared(comparison: Comparison) -> list[str]:
     return [
         *(f"Failure: {one.name}: {one.reason}" for one in comparison.failures),
+        *(f"Whatever the verdict: {one.name}: {one.reason}" for one in comparison.other_failed_gates),
         *(f"Not compared: {one.name}: {one.reason}" for one in comparison.only_in_sweep),
         *(f"Only in the baseline: {name}" for name in comparison.only_in_baseline),
     ]

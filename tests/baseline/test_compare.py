@@ -51,6 +51,10 @@ def test_a_desktop_s_memory_neither_makes_nor_hides_a_regression(held, peak, oth
     [
         (lambda: loop(1), LOOP),
         (lambda: loop(64), LOOP),
+        (
+            lambda: loop(64, "serving.concurrency=null", "serving.slo.tpot_ms=50", **MET),
+            {"output_throughput", "mean_tpot_ms", *MET},
+        ),
         (lambda: loop(64, "serving.slo.ttft_ms=99", **MET), LOOP | {"request_goodput", "slo_attainment"}),
         (lambda: loop(8, "serving.concurrency=null"), {"output_throughput"}),
         (lambda: paced(4), {"mean_ttft_ms", "mean_tpot_ms"}),

@@ -21,6 +21,7 @@ from gratbench.runner.starts import plan_starts
 from gratbench.views.answer import answer
 
 DRIFT = [1.0, 1.03, 0.98, 1.02, 0.97]
+MET = ("slo_attainment", "request_goodput")
 
 
 def at(start, record, side=None):
@@ -59,6 +60,31 @@ def test_a_run_of_one_start_is_judged_against_the_drift_that_the_pin_saw(cli, tm
     seeing = cli("compare", "unlucky")
     assert seeing.code == 0 and "18.6% in mean_tpot_ms" in seeing.out and "unseen" not in seeing.out
     assert cli("compare", "slow").code == 1
+
+
+def within_limit(start, tpot):
+    met = {"slo_attainment": [float(tpot <= 10.4)] * 5, "request_goodput": [3.0 * (tpot <= 10.4)] * 5}
+    return at(start, loop(8, "serving.slo.tpot_ms=10.4", tpot=tpot, **met))
+
+
+@pytest.mark.parametrize(
+    ("drift", "tpot", "verdict"),
+    [(DRIFT, 10.5, "inconclusive"), (DRIFT, 13, "regressed"), ([1, 1.001, 0.999, 1, 1], 10.5, "regressed")],
+)
+def test_drift_across_a_limit_is_no_regression_in_goodput(tmp_path, drift, tpot, verdict):
+    pin = save(tmp_path / "pin", *(within_limit(start, 10 * one) for start, one in enumerate(drift, 1)))
+    comparison = api.compare(save(tmp_path / "run", within_limit(1, tpot)), pin)
+    assert {one.verdict for _, one in comparison.gated if one.metric in MET} == {verdict}
+
+
+def test_a_gate_that_b_fails_is_in_the_answer(tmp_path):
+    def said(name, on_a):
+        sides = [(n, side, gate) for n in range(1, 6) for side, gate in (("A", on_a), ("B", "fail"))]
+        records = [at(n, loop(8, verdicts=[("slo", gate)]), side) for n, side, gate in sides]
+        return answer(compare_sides(replace(save(tmp_path / name, *records), starts=20)))
+
+    assert said("only", "pass").startswith("B is worse after 5 pairs: it failed the slo gate")
+    assert "is the same as A" in (both := said("both", "fail")) and "As for B, it failed the slo gate" in both
 
 
 def test_a_point_s_starts_are_one_row_in_views_and_one_row_each_in_a_frame(cli, tmp_path):
@@ -189,3 +215,19 @@ def test_ab_on_two_endpoints_is_resumed_and_reaches_mlflow_and_the_report(cli, f
     assert tags == {"compare.A": "regressed", "pairs": str(pairs)}
     assert cli("compare", "ab").out.splitlines()[-1] == sentence and cli("pin", "ab").code == 2
     assert cli("resume", "ab").code == 1 and len(a.bodies) == pairs
+
+
+@pytest.mark.timed
+def test_a_gate_that_only_a_fails_does_not_fail_ab_and_resume_stays_strict(cli, fake, point):
+    def server(pause_s):
+        chunks = [0.1, *[delta(content=" the"), pause_s] * 3, delta("length"), usage(3), DONE]
+        return fake(lambda handler, *_: handler.stream(*chunks))
+
+    keys = ["ab", "profile=cpu", *point(server(0.15).url), "serving.requests=1", "serving.output_len=3"]
+    keys += ["starts=3", "mlflow.enabled=false", "report.html=false", "gates=mean_tpot_ms"]
+    limit = ["serving.slo.tpot_ms=100", "serving.slo.attainment=1"]
+    mended = cli(*keys, *limit, "--b", f"engine.url={server(0.02).url}")
+    assert mended.code == 0 and "0.0% of the requests met tpot_ms" in mended.out
+
+    undecided = cli(*keys, "tolerance.latency=0", "output_dir=open", "--strict", "--b", "serving.timeout_s=9")
+    assert "no clear answer" in undecided.out and undecided.code == cli("resume", "open").code == 1

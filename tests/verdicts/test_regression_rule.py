@@ -96,6 +96,27 @@ def test_a_run_of_fewer_repeats_than_the_pin_s_is_given_more_noise():
     assert few > 2 * many
 
 
+@pytest.mark.parametrize("starts", [(1, 2), (2, 1), (3, 1), (2, 2)])
+def test_a_second_start_does_not_turn_the_gate_off(starts):
+    draw = random.Random(0)
+
+    def regressed(level):
+        runs = (
+            [
+                [[x * draw.lognormvariate(0, 0.02)] for _ in range(n)]
+                for x, n in zip((1, level), starts, strict=True)
+            ]
+            for _ in range(100)
+        )
+        return fmean(judge_starts(*sides, "lower", 0.1, 4).verdict == "regressed" for sides in runs)
+
+    assert regressed(1) == 0 and regressed(1.5) > 0.9
+
+
+def test_nothing_falls_by_more_than_all_of_it():
+    assert judge_pairs([1, 0.9, 1], [0, 0.1, 0], "higher", 0.05, 3, 20).interval[0] == -1
+
+
 def test_pairs_keep_their_error_rate_although_they_are_asked_after_each():
     draw = random.Random(0)
 
