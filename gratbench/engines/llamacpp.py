@@ -74,6 +74,8 @@ class LlamaCpp(LaunchedEngine):
         for name, value in os.environ.items():
             if name.startswith("LLAMA_ARG_") and name not in ("LLAMA_ARG_HOST", "LLAMA_ARG_PORT"):
                 flag = "-" + name.removeprefix("LLAMA_ARG").lower().replace("_", "-")
+                if flag == "--kv-offload" and value in ("0", "off", "false", "disabled"):
+                    flag = "--no-kv-offload"
                 yield f"the variable {name}", flag, value
 
     def key_for(self, flag: str, value: str) -> str | None:

@@ -150,6 +150,13 @@ def test_the_flags_that_we_add_give_way_to_the_user_s(monkeypatch):
     assert "--cache-ram" not in command()
 
 
+@pytest.mark.parametrize(("value", "on_host"), [("0", True), ("off", True), ("1", False)])
+def test_a_variable_that_keeps_the_cache_on_the_host_is_warned_of(monkeypatch, value, on_host):
+    monkeypatch.setenv("LLAMA_ARG_KV_OFFLOAD", value)
+    engine = LlamaCpp(Variant("gpu", ModelConfig(), "q8_0", "auto", EngineConfig("llamacpp")))
+    assert any("host" in warning for warning in engine.plan_warnings()) == on_host
+
+
 @pytest.mark.slow
 @needs_llamacpp
 def test_a_user_s_cache_prompt_is_not_switched_off_by_the_requests(gratbench_here, gguf, smol_files):
