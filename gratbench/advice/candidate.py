@@ -53,7 +53,8 @@ class _Check:
 
 def propose(deployment: Deployment, load: Load, limits: Mapping[str, float]) -> Proposal:
     setup = deployment.setup(load)
-    no_room = _no_room(setup, load)
+    held = _requests_held(setup, load)
+    no_room = _no_room(setup, load, held)
     bare = Proposal(
         model=deployment.model.name,
         precision=deployment.precision,
@@ -61,7 +62,7 @@ def propose(deployment: Deployment, load: Load, limits: Mapping[str, float]) -> 
         parameters=setup.arch.parameters,
         weights_bytes=weights_bytes(setup.arch, setup.precision),
         fits=no_room is None,
-        requests_held=0 if load.tokens > setup.arch.max_positions else _requests_held(setup, load),
+        requests_held=held,
         why_not=no_room,
     )
     if no_room:
@@ -112,16 +113,18 @@ def highest_rate(deployment: Deployment, load: Load, limits: Mapping[str, float]
 
 def _requests_held(setup: Setup, load: Load) -> int:
     """With the engine's overhead at the top of its range."""
+    if load.tokens > setup.arch.max_positions:
+        return 0
     room = kv_room_bytes(setup.arch, setup.precision, setup.gpu.memory_bytes, setup.utilization)
     return room.low // kv_bytes(setup.arch, load.tokens, 1, setup.kv_precision)
 
 
-def _no_room(setup: Setup, load: Load) -> str | None:
+def _no_room(setup: Setup, load: Load, held: int) -> str | None:
     if load.tokens > setup.arch.max_positions:
         return (
             f"a request of {load.tokens:,} tokens is longer than its {setup.arch.max_positions:,} positions"
         )
-    if not (held := _requests_held(setup, load)):
+    if not held:
         weights = weights_bytes(setup.arch, setup.precision) / GIB
         return f"its {weights:,.1f} GiB of weights leave too little room for the cache of one request"
     if held < (load.concurrency or 1):
