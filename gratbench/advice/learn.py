@@ -29,12 +29,12 @@ _WEIGHTS = (1, 0.5, 1)  # TTFT is noisier
 # The constants that one factor scales together, and how firmly it is held at 1: at 0.05 it is doubled only to
 # remove errors of more than 3.5%. The card's shares are known best. The last factor is the host's speed.
 _FITTED = {
-    ("kernel_us",): 0.05,
-    ("stream_us",): 0.15,
-    ("matmul_share", "attention_share"): 0.4,
-    ("cache_share",): 0.4,
-    ("launch_us",): 0.1,
-    ("request_ms",): 0.1,
+    ("kernel_us",): 0.1,
+    ("stream_us",): 0.3,
+    ("matmul_share", "attention_share"): 0.5,
+    ("cache_share",): 0.5,
+    ("launch_us",): 0.3,
+    ("request_ms",): 0.3,
     (
         "planning_ms",
         "launch_us",
@@ -43,7 +43,7 @@ _FITTED = {
         "reply_ms",
         "reply_stream_us",
         "chunk_us",
-    ): 0.03,
+    ): 0.05,
 }
 _LEAST_POINTS, _MOST_POINTS = 3, 24  # to narrow the ranges; to fit in a few seconds
 _LEAST_ERRORS = (0.08, 0.15)  # of TPOT and TTFT, as the next load is not one of those fitted
@@ -66,7 +66,7 @@ class MeasuredPoint:
 def learn(source: str | Path) -> Gpu:
     found = [one for one in _read(source) if one.point.config.get("profile") == "gpu"]
     gpu = _measured_gpu(source, found)
-    if samples := [sample for one in found if (sample := _sample(one, gpu))]:
+    if samples := _samples(found, gpu):
         fitted = fit_overheads(gpu, samples := samples[:: math.ceil(len(samples) / _MOST_POINTS)])
         points = counted(len(samples), "vLLM point")
         return replace(fitted, basis=f"{gpu.basis}, with overheads fitted to {points} of {source}")
@@ -75,6 +75,22 @@ def learn(source: str | Path) -> Gpu:
             f"--from {source}: it has no bandwidth stage, and no vLLM point with synthetic prompts"
         )
     return replace(gpu, basis=f"{gpu.basis}; {source} has no vLLM point with synthetic prompts to fit")
+
+
+def measured_points(source: str | Path, gpu: Gpu) -> list[MeasuredPoint]:
+    """Those of a sweep or a pin that can be simulated, as if they had run on `gpu`."""
+    return _samples(_read(source), gpu)
+
+
+def _samples(found: Sequence[_Measured], gpu: Gpu) -> list[MeasuredPoint]:
+    return [sample for one in found if (sample := _sample(one, gpu))]
+
+
+def log_errors(gpu: Gpu, samples: Sequence[MeasuredPoint]) -> Any:
+    """The logarithm of predicted ÷ measured, with a row for each sample and a column for each of FIGURES."""
+    runs = [simulate(replace(sample.setup, gpu=gpu), sample.traffic) for sample in samples]
+    predicted = np.array([[getattr(run, figure) for figure in FIGURES] for run in runs])
+    return np.log(predicted / [sample.figures for sample in samples])
 
 
 def _read(source: str | Path) -> list[_Measured]:
@@ -135,32 +151,29 @@ def _sample(measured: _Measured, gpu: Gpu) -> MeasuredPoint | None:
     return MeasuredPoint(setup, traffic, means[2:])
 
 
-def fit_overheads(gpu: Gpu, samples: Sequence[MeasuredPoint]) -> Gpu:
+def fit_overheads(
+    gpu: Gpu, samples: Sequence[MeasuredPoint], held: Mapping[tuple[str, ...], float] = _FITTED
+) -> Gpu:
     """Least squares on the errors' logarithms. A constant that the points say nothing about stays put."""
     from scipy.optimize import least_squares  # slow to import
 
     def scaled(factors: Any) -> Gpu:
         own = vars(gpu.overheads).copy()
-        for names, factor in zip(_FITTED, factors, strict=True):
+        for names, factor in zip(held, factors, strict=True):
             own |= {name: own[name] * float(factor) for name in names}
         return replace(gpu, overheads=replace(gpu.overheads, **own))
 
-    def errors(trial: Gpu) -> Any:
-        runs = [simulate(replace(sample.setup, gpu=trial), sample.traffic) for sample in samples]
-        predicted = np.array([[getattr(run, figure) for figure in FIGURES] for run in runs])
-        return np.log(predicted / [sample.figures for sample in samples])
-
     def residuals(factors: Any) -> Any:
         """Past 5% an error counts less than its square, so that one odd point bends little."""
-        wrong = errors(scaled(factors)) * _WEIGHTS
-        return np.append(wrong / (1 + (wrong / 0.05) ** 2) ** 0.25, np.log(factors) * list(_FITTED.values()))
+        wrong = log_errors(scaled(factors), samples) * _WEIGHTS
+        return np.append(wrong / (1 + (wrong / 0.05) ** 2) ** 0.25, np.log(factors) * list(held.values()))
 
     # Wide differences step over the jumps that the scheduler's whole steps make.
-    found = least_squares(residuals, np.ones(len(_FITTED)), bounds=(0.1, 20), diff_step=0.05, max_nfev=20)
+    found = least_squares(residuals, np.ones(len(held)), bounds=(0.1, 20), diff_step=0.05, max_nfev=20)
     fitted = scaled(found.x)
     if len(samples) < _LEAST_POINTS:
         return fitted
-    left = np.abs(np.expm1(errors(fitted)))[:, :2]
+    left = np.abs(np.expm1(log_errors(fitted, samples)))[:, :2]
     tpot, ttft = map(float, np.clip(1.5 * np.quantile(left, 0.8, axis=0), _LEAST_ERRORS, 0.9))
     tried = Tried(
         kernels=frozenset(sample.setup.kernels for sample in samples),

@@ -26,14 +26,14 @@
   aliases: [H100, H100 SXM5, H100 80GB, H100 80GB HBM3, H100 SXM 80GB, H100 SXM5 80GB]
   gbps: 3350
   tflops: {bf16: 989, fp16: 989, fp8: 1979}
-  matmul_share: 0.74
+  matmul_share: {bf16: 0.69, fp16: 0.69, fp8: 0.63}
   memory_gib: 79.2
   l2_mib: 50
 - name: H200 SXM
   aliases: [H200, H200 SXM5, H200 141GB]
   gbps: 4800
   tflops: {bf16: 989, fp16: 989, fp8: 1979}
-  matmul_share: 0.66
+  matmul_share: {bf16: 0.67, fp16: 0.67, fp8: 0.61}
   memory_gib: 139.8
   l2_mib: 50
 - name: A100 SXM 80GB

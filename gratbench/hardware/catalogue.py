@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -15,7 +15,7 @@ class Card:
     gbps: float
     tflops: Mapping[str, float]
     memory_gib: float
-    matmul_share: float = 0.9
+    matmul_share: Mapping[str, float] = field(default_factory=dict)
     l2_mib: float | None = None
     aliases: Sequence[str] = ()
 

@@ -91,7 +91,7 @@ class Scheduler:
         self._decoding: list[_Request] = []  # in the order in which they end
         self._prefilled: list[_Request] = []  # by the last step, whose tokens are not yet handed on
         self._ended: list[_Request] = []  # likewise
-        self._card_free = self._host_free = self._server_free = self._streamed = 0.0
+        self._card_free = self._host_free = self._server_free = self._streamed = self._last_step_s = 0.0
         self._context = self._held = self._growth = (
             0.0  # tokens, bytes and bytes per step of those that decode
         )
@@ -152,6 +152,7 @@ class Scheduler:
         last_begins = max(self._card_free, self._host_free) + (stride - 1) * card_s
         self._host_free = max(self._host_free + stride * host_s, last_begins)
         self._card_free = max(self._host_free, last_begins + card_s)
+        self._last_step_s = max(card_s, host_s)
         if sending := step.on_server(streams):
             self._streamed = max(self._streamed, last_begins - (stride - 2) * card_s) + stride * sending
         self._steps += stride
@@ -209,9 +210,10 @@ class Scheduler:
         self._count(request, 1)
 
     def _hand_on(self, now: float) -> None:
-        """To the clients, through an API server that every stream keeps busy."""
-        now = max(now, self._streamed)
-        now_there = now + self._reply + len(self._decoding) * self._overheads.reply_stream_us / 1e6
+        """To the clients. A request waits behind the streams only while the API server is sending them."""
+        now, streams, overheads = max(now, self._streamed), len(self._decoding), self._overheads
+        busy = min(1, streams * overheads.chunk_us / 1e6 / self._last_step_s) if streams else 0
+        now_there = now + self._reply + busy * streams * overheads.reply_stream_us / 1e6
         for request in self._prefilled:
             request.first_token = now
             self._ttfts.append(now_there - request.sent)

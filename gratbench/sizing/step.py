@@ -11,6 +11,7 @@ from gratbench.sizing.formats import kv_bits
 from gratbench.sizing.roofline import body_flops, causal_pairs, decode_bytes, head_flops, pair_flops
 
 READ_SHARE = 0.95  # of the catalogue's bandwidth, as a plain read reaches it on an H100 and an H200
+_MATMUL_SHARE = 0.9  # of the catalogue's FLOP/s, assumed for a card that we have not measured
 # Reading and arithmetic overlap imperfectly. In Qwen3-8B's matmuls, their times add up as cubes.
 KNEE = 3
 _ARITHMETIC = {"w8a8": "fp8"}  # INT8 tensor cores are taken to be as fast as FP8 ones
@@ -23,23 +24,23 @@ MOST_MERGED_STREAMS = 128  # up to here, an API server that falls behind catches
 
 @dataclass(frozen=True)
 class Overheads:
-    """The shares, `planning_ms` and `tokenize_us` are assumed. The rest was fitted to Qwen3-8B on H200s."""
+    """`cache_share` is assumed. benchmarks/constants.py fits the rest to Qwen3-0.6B and 8B on an H100."""
 
     # The card
-    kernel_us: float = 3.9  # a kernel starting and draining, whatever it computes
-    stream_us: float = 8  # a stream's work besides its cache: attention's set-up, and sampling
-    matmul_share: float = 1  # of the FLOP/s of one large square matmul, for the model's own shapes
-    attention_share: float = 0.7  # of the same, for attention over a prompt
-    cache_share: float = 0.9  # of the bandwidth, for reading a paged cache
+    kernel_us: float = 3.7  # a kernel starting and draining, whatever it computes
+    stream_us: float = 9.8  # a stream's work besides its cache: attention's set-up, and sampling
+    matmul_share: float = 0.95  # of the FLOP/s of one large square matmul, for the model's own shapes
+    attention_share: float = 0.54  # of the same, for attention over a prompt
+    cache_share: float = 0.95  # of the bandwidth, for reading a paged cache
     # The engine's process on the host
-    planning_ms: float = 2  # scheduling a step and preparing its inputs
-    launch_us: float = 75  # launching a kernel outside a CUDA graph
+    planning_ms: float = 1.85  # scheduling a step and preparing its inputs
+    launch_us: float = 55  # launching a kernel outside a CUDA graph
     # The API server, which is one thread
-    request_ms: float = 3  # parsing and templating a request
-    tokenize_us: float = 2  # for each token of its prompt
-    reply_ms: float = 7  # a request's way to the engine and its first token's way back, when all is idle
-    reply_stream_us: float = 1200  # what each stream in flight adds to that
-    chunk_us: float = 165  # sending one token
+    request_ms: float = 0.9  # parsing and templating a request
+    tokenize_us: float = 2.9  # for each token of its prompt
+    reply_ms: float = 4.7  # a request's way to the engine and its first token's way back, when all is idle
+    reply_stream_us: float = 1400  # what each stream in flight adds to that, while it is sending tokens
+    chunk_us: float = 79  # sending one token
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Gpu:
 
 
 def catalogued_gpu(card: Card) -> Gpu:
-    tflops = {precision: card.matmul_share * peak for precision, peak in card.tflops.items()}
+    tflops = {name: card.matmul_share.get(name, _MATMUL_SHARE) * peak for name, peak in card.tflops.items()}
     return Gpu(card.name, round(card.memory_gib * GIB), READ_SHARE * card.gbps, tflops)
 
 

@@ -1,4 +1,4 @@
-# The points that set the constants of gratbench/sizing/step.py. None of them is in predictions.py.
+# The points that set the constants of gratbench/sizing/step.py. The pins beside this file hold them on an H100.
 stages: [serving]
 repeats: 2
 model:
