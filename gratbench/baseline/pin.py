@@ -187,11 +187,16 @@ def named_path(name: str) -> Path:
     return BASELINES / f"{name.removesuffix('.json')}.json"
 
 
-def load_baseline(name: str | Path) -> Baseline:
-    """A pin of the working folder, one that ships with gratbench, a file, or a sweep's folder."""
+def named_pins() -> dict[str, Path]:
     known = {path.stem: path for folder in (SHIPPED, Path()) for path in (folder / BASELINES).glob("*.json")}
     if CANONICAL in known and not named_path(CANONICAL).is_file():
         del known[CANONICAL]  # that of a checkout is no other folder's baseline
+    return known
+
+
+def load_baseline(name: str | Path) -> Baseline:
+    """A pin of the working folder, one that ships with gratbench, a file, or a sweep's folder."""
+    known = named_pins()
     path = known.get(str(name), user_path(name))
     if path.is_dir() and name != CANONICAL:
         return Baseline(path.resolve().name, make_pin(load_results(path)))

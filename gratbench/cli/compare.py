@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from gratbench.baseline.changes import Criteria, typed_tolerance
 from gratbench.baseline.compare import compare, compare_sides
-from gratbench.baseline.pin import CANONICAL, load_baseline
+from gratbench.baseline.pin import CANONICAL, load_baseline, named_pins
 from gratbench.cli import Parser
 from gratbench.errors import BadInput
+from gratbench.paths import user_path
 from gratbench.results import Results, load_results
 from gratbench.views.answer import answer
 from gratbench.views.comparison import as_json, as_markdown, show_comparison
@@ -20,6 +21,9 @@ def main(argv: list[str]) -> int:
     folders = [word for word in args.words if word not in settings]
     if len(folders) > (1 if args.baseline else 2):
         raise BadInput(f"{folders[-1]}: compare takes BEFORE and AFTER, or one sweep and --baseline")
+    for after in folders[-1:]:
+        if not user_path(after).is_dir() and (after in named_pins() or after.endswith(".json")):
+            raise BadInput(f"{after}: AFTER must be a sweep's folder; only BEFORE can be a pin")
     named = folders[0] if len(folders) == 2 else args.baseline
     results = _with_settings(load_results(*folders[-1:]), settings)
     if results.paired and not named:

@@ -83,7 +83,7 @@ def hub_fault(error: BaseException, revision: str | None = None) -> Fault:
     if isinstance(error, errors.HfHubHTTPError):
         status = error.response.status_code
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-            return Fault(f"access is refused (HTTP {status})", "renew HF_TOKEN, and check what it may read")
+            return Fault(f"access is refused (HTTP {status})", "set or renew HF_TOKEN, and check its rights")
         return Fault(f"the hub answers HTTP {status}", f"try again later, {_OR_A_FOLDER}")
     if isinstance(error, OSError) and error.errno in _NO_ROOM:
         return Fault(f"its cache cannot be written ({error.strerror})", "make room, or set HF_HOME")

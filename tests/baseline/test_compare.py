@@ -237,6 +237,8 @@ def test_markdown_keeps_a_name_as_text(versus):
         ("compare new tolerance.latency=10", "tolerance.latency=10: must be from 0 to 0.99"),
         ("compare new tolerance.latency=10%", "must be a share"),
         ("compare new old --baseline canonical", "compare takes BEFORE and AFTER"),
+        ("compare h100 h100-fp8", "h100-fp8: AFTER must be a sweep's folder; only BEFORE can be a pin"),
+        ("compare new pin.json", "only BEFORE can be a pin"),
         ("compare .", "name one sweep, such as old"),
         ("compare", "no sweep has run in this folder"),
         ("profile=cpu baseline=nowhere.json", "baseline nowhere.json: no such pin"),

@@ -29,7 +29,7 @@ def test_a_sweep_tells_the_refusals_apart(gratbench, hub):
     expected = {
         "org/gated": "it is gated, and your token has no access; accept its terms",
         "org/missing": "it does not exist, or is private; check the id",
-        "org/expired": "access is refused (HTTP 401); renew HF_TOKEN",
+        "org/expired": "access is refused (HTTP 401); set or renew HF_TOKEN",
         "org/down": "the hub answers HTTP 503; try again later",
         "org/any": "it has no revision v9; name one of its branches",
         "a/b/c": "it is neither a folder nor a valid hub id",
