@@ -28,7 +28,12 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("models", nargs="*", metavar="MODEL", help="presets, hub ids or folders (default: every preset)")
     add("--gpu", metavar="NAME", help="such as 5090, h100 or a100-40gb (default: this machine's card)")
-    add("--input-len", required=True, metavar="N", help="tokens of a prompt, such as 500 or 4k")
+    add(
+        "--input-len",
+        required=True,
+        metavar="N",
+        help="tokens of a prompt with its chat template, such as 4k",
+    )
     add("--output-len", required=True, metavar="N", help="tokens of a reply")
     add("--concurrency", metavar="N", help="users at once, each sending a request as the last one ends")
     add("--rate", metavar="R", help="or requests per second, arriving at random")

@@ -46,7 +46,7 @@ from gratbench.load.server_side import ServerWatch
 from gratbench.load.truncation import whole_prompts
 from gratbench.metrics import Unknown, summarise
 from gratbench.models.described import architecture_of, settings_of
-from gratbench.record import Record
+from gratbench.record import Record, flatten
 from gratbench.sizing.memory import kv_bytes
 from gratbench.sizing.roofline import decode_bytes, decode_flops, prefill_flops
 from gratbench.stages.base import Keys, Outcome, Repeat, TerminalRow
@@ -170,12 +170,10 @@ class Serving(UnderLoad):
     @classmethod
     def gated_metrics(cls, config: Keys, means: Mapping[str, float]) -> tuple[str, ...]:
         """Below saturation throughput only echoes the rate, and at it latency only echoes the queue."""
-        # A trace's times and the users' pauses set the pace, and bursts and long histories queue at any load.
-        own_pace = config.get("serving.trace") or means.get("conversations")
         if config.get("serving.concurrency") and not (cls.paced(config) or config.get("serving.trace")):
             speeds = [*_LATENCIES, "output_throughput"]
         else:
-            speeds = ["output_throughput"] if not own_pace and _saturated(config, means) else [*_LATENCIES]
+            speeds = ["output_throughput"] if _saturated(config, means) else [*_LATENCIES]
         if config.get("serving.slo.tpot_ms") and not cls.paced(config) and "mean_tpot_ms" not in speeds:
             speeds.append("mean_tpot_ms")  # a burst's queue is in its TTFT
         speeds += _WITHIN_LIMITS if any(map(config.get, LIMIT_KEYS)) else ()
@@ -225,7 +223,8 @@ class Serving(UnderLoad):
     @classmethod
     def notes(cls, records: list[Record]) -> list[str]:
         turns = [_by_turn(record) for record in records if record.details.get("by_turn")]
-        return turns + list(dict.fromkeys(filter(None, map(remark_on, records))))
+        remarks = (*map(_overload, records), *map(remark_on, records))
+        return turns + list(dict.fromkeys(filter(None, remarks)))
 
     @classmethod
     def caveats(cls, record: Record) -> list[str]:
@@ -244,19 +243,44 @@ def _by_turn(record: Record) -> str:
     return f"TTFT by turn of {record.label}: {'; '.join(turns)}"
 
 
+def _overload(record: Record) -> str | None:
+    """Says so where a rate's TTFT is that of a queue which was still growing."""
+    mean = defaultdict(float, {name: record.value(name) or 0.0 for name in record.metrics})
+    if not (mean["request_rate"] and _saturated(flatten(record.config), mean)):
+        return None
+    if _queue_growth(mean) <= _SATURATED_FROM:
+        return None
+    return (
+        f"The queue of {record.label} kept growing, so a longer run would wait longer: the server completed "
+        f"{number(mean['request_throughput'])} of {number(mean['request_rate'])} requests per second."
+    )
+
+
 def _saturated(config: Keys, means: Mapping[str, float]) -> bool:
     """Whether the server set the pace. If not, throughput only echoes the rate."""
     mean = defaultdict(float, means)
+    # A trace's times and the users' pauses set the pace, and bursts and long histories queue at any load.
+    if config.get("serving.trace") or mean["conversations"]:
+        return False
     if not mean["request_rate"]:
         return config.get("serving.requests") != 1
-    arriving_s, lasted_s = (mean["completed"] + mean["failed"]) / mean["request_rate"], mean["duration_s"]
+    arriving_s, lasted_s = _arriving_s(mean), mean["duration_s"]
     if lasted_s > 2 * arriving_s or not arriving_s:
         return True
+    return min(_queue_growth(mean), lasted_s / arriving_s - 1) > _SATURATED_FROM
+
+
+def _arriving_s(mean: Mapping[str, float]) -> float:
+    return (mean["completed"] + mean["failed"]) / mean["request_rate"]
+
+
+def _queue_growth(mean: Mapping[str, float]) -> float:
+    if not (arriving_s := _arriving_s(mean)):
+        return 0
     # A pin has no rows. But a queue that grows evenly spreads the waits evenly, so percentiles stand in.
     middle = (0.5 * arriving_s, mean["median_ttft_ms"] / 1000)
     late = (0.9 * arriving_s, mean["p90_ttft_ms"] / 1000)
-    growth = queue_growth([middle], [late]) + 2 * mean["mean_slot_wait_ms"] / 1000 / arriving_s
-    return min(growth, lasted_s / arriving_s - 1) > _SATURATED_FROM
+    return queue_growth([middle], [late]) + 2 * mean["mean_slot_wait_ms"] / 1000 / arriving_s
 
 
 def _at_peak_s(stage: Serving, card: Card) -> float:

@@ -300,6 +300,8 @@ class Training(Stage):
             allocated = f", {figure_of(record, 'peak_allocated_gib')} allocated"
             known = record.value("peak_allocated_gib")
             line.append(f"peak memory {figure_of(record, metric)} {where}{allocated if known else ''}")
+            if (busy_share := record.value("gpu_busy_share")) is not None and busy_share < HOST_BOUND_BELOW:
+                line.append(f"bound by the host's CPU, GPU {busy_share:.0%} busy")
         return line
 
     @classmethod

@@ -182,8 +182,11 @@ def _shape(record: Record) -> str:
     if (source := keys.trace or keys.dataset) != "synthetic":
         prefix = f" after a shared prefix of {keys.shared_prefix_len:,}" if keys.shared_prefix_len else ""
         return f"{served}, {short_name(source)}{prefix}"
-    shared = f" ({keys.shared_prefix_len:,} shared)" if keys.shared_prefix_len else ""
-    return f"{served}, {keys.shared_prefix_len + keys.prompt_tokens:,} in{shared} and {keys.output_len:,} out"
+    asked, counted = keys.shared_prefix_len + keys.prompt_tokens, round(record.value("mean_input_len") or 0)
+    asides = [f"{keys.shared_prefix_len:,} shared"] if keys.shared_prefix_len else []
+    asides += [f"{counted:,} as sent"] if counted > asked else []  # a chat template, or a system prompt
+    aside = f" ({', '.join(asides)})" if asides else ""
+    return f"{served}, {asked:,} in{aside} and {keys.output_len:,} out"
 
 
 class Readme:

@@ -93,6 +93,22 @@ def test_a_gpu_that_waits_is_said_to_be_bound_by_the_host():
             assert ("bound by the host's CPU" in shown(bandwidth(), one)) == bound
 
 
+def test_a_rate_whose_queue_grew_is_named():
+    def said(rate, completed, seconds, median_ms, p90_ms):
+        figures = {"request_rate": rate, "completed": completed, "duration_s": seconds}
+        figures |= {
+            "request_throughput": completed / seconds,
+            "median_ttft_ms": median_ms,
+            "p90_ttft_ms": p90_ms,
+        }
+        point = paced(rate, request_goodput=1, **{name: [value] for name, value in figures.items()})
+        return " ".join(shown(point).split())
+
+    assert "would wait longer: the server completed 34.5 of 64.0 requests" in said(64, 200, 5.8, 91, 602)
+    assert "kept growing" not in said(16, 128, 9.9, 33, 37)
+    assert "kept growing" not in said(16, 16, 6, 33, 37)  # only long replies make this run last
+
+
 def test_a_sweep_of_rates_gives_an_efficiency(tmp_path):
     records = bandwidth(), *(paced(rate, tpot=12.5, request_goodput=1) for rate in (1, 4))
     assert re.search(r"efficiency at catalogue bandwidth +68% +68%", shown(*records))

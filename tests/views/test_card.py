@@ -34,6 +34,14 @@ def test_the_ceiling_names_the_probe_that_it_rests_on(tmp_path):
     )
 
 
+def test_the_card_gives_the_prompt_that_was_served_and_a_host_that_sets_the_pace(tmp_path):
+    waits, works = (record("training", tokens_per_s=4321, gpu_busy_share=[share]) for share in (0.74, 0.95))
+    card = card_markdown(save(tmp_path / "a", loop(1, mean_input_len=[158]), waits))
+    assert "128 in (158 as sent) and 256 out" in card
+    assert "bound by the host's CPU, GPU 74% busy" in card
+    assert "bound by" not in card_markdown(save(tmp_path / "b", works))
+
+
 def test_the_prompt_length_counts_a_shared_prefix(tmp_path):
     point = loop(1, "serving.shared_prefix_len=2048", "serving.input_len=usual")
     assert "3,072 in (2,048 shared) and 256 out" in card_markdown(save(tmp_path / "a", point))
