@@ -235,7 +235,7 @@ SLOW_HOST = Gpu(
     round(31.36 * 2**30),
     1700,
     {"bf16": 200},
-    Overheads(kernel_us=9, request_ms=8, matmul_share=0.8),
+    Overheads(kernel_us=9, request_ms=2.7 * Overheads.request_ms, matmul_share=0.8),
 )
 
 
