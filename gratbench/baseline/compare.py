@@ -130,16 +130,12 @@ def _compare(
             alone.append(Uncompared(record.name, pinned))
             continue
         matched.append((record, MatchedPoint(record.stage, pinned, point)))
-        failures += [
-            Uncompared(record.name, f"{FAILED_GATE} {own.gate} gate, which the baseline passed: {own.detail}")
-            for own in record.verdicts
-            if own.verdict == "fail" and pinned.verdicts.get(own.gate) == "pass"
-        ]
-        other_failed_gates += [
-            Uncompared(record.name, f"{FAILED_GATE} {own.gate} gate: {own.detail}")
-            for own in record.verdicts
-            if own.verdict == "fail" and pinned.verdicts.get(own.gate) != "pass"
-        ]
+        for own in (own for own in record.verdicts if own.verdict == "fail"):
+            failed = f"{FAILED_GATE} {own.gate} gate"
+            if pinned.verdicts.get(own.gate) == "pass":
+                failures.append(Uncompared(record.name, f"{failed}, which the baseline passed: {own.detail}"))
+            else:
+                other_failed_gates.append(Uncompared(record.name, f"{failed}: {own.detail}"))
     matches = [match for _, match in matched]
     failures += [
         Uncompared("gates", f"no compared point measured {metric}")

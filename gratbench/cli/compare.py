@@ -21,9 +21,8 @@ def main(argv: list[str]) -> int:
     folders = [word for word in args.words if word not in settings]
     if len(folders) > (1 if args.baseline else 2):
         raise BadInput(f"{folders[-1]}: compare takes BEFORE and AFTER, or one sweep and --baseline")
-    for after in folders[-1:]:
-        if not user_path(after).is_dir() and (after in named_pins() or after.endswith(".json")):
-            raise BadInput(f"{after}: AFTER must be a sweep's folder; only BEFORE can be a pin")
+    if folders and _names_a_pin(folders[-1]):
+        raise BadInput(f"{folders[-1]}: AFTER must be a sweep's folder; only BEFORE can be a pin")
     named = folders[0] if len(folders) == 2 else args.baseline
     results = _with_settings(load_results(*folders[-1:]), settings)
     if results.paired and not named:
@@ -41,6 +40,10 @@ def main(argv: list[str]) -> int:
             say(plain_console(), answer(comparison), "bold")
     log_comparison(results, comparison, warn)
     return 0 if passed else 1
+
+
+def _names_a_pin(word: str) -> bool:
+    return not user_path(word).is_dir() and (word in named_pins() or word.endswith(".json"))
 
 
 def _with_settings(results: Results, settings: list[str]) -> Results:

@@ -202,13 +202,13 @@ class Vllm(LaunchedEngine):
         declared = json.dumps(settings_at_hand(self.source).get("quantization_config"))
         if self.variant.precision == "nvfp4" and re.search(r'W4A16|"input_activations": null', declared):
             self._refuse_marlin("humming", BadInput)  # with 4-bit activations, CUTLASS runs it
-        warnings = super().plan_warnings()
+        warnings, ptx_fault = super().plan_warnings(), self.ptx_fault()
         if fault := self._attention_fault():
             warnings.append(f"attention runs on TRITON_ATTN, which may be slower: {fault}")
-        elif re.search(r"(?i)FLASH_ATTN|\bauto\b", self._own_backend("attention") or "") and self.ptx_fault():
-            warnings.append(f"engine.args leads to FLASH_ATTN, but {self.ptx_fault()}")
+        elif ptx_fault and re.search(r"(?i)FLASH_ATTN|\bauto\b", self._own_backend("attention") or ""):
+            warnings.append(f"engine.args leads to FLASH_ATTN, but {ptx_fault}")
         if others := self._other_backends():
-            warnings.append(f"vLLM gets {' '.join(others)}, which may be slower: {self.ptx_fault()}")
+            warnings.append(f"vLLM gets {' '.join(others)}, which may be slower: {ptx_fault}")
         return warnings
 
     def impossible(self) -> str | None:
