@@ -12,25 +12,27 @@ from gratbench.models.source import canonical
 from gratbench.models.tokenizer import load_tokenizer
 from gratbench.paths import user_path
 from gratbench.tables import check_table
+from gratbench.training.checks import text_left_out
 from gratbench.training.dataset import read_dataset
 from gratbench.training.examples import Example
-from gratbench.training.survey import encoder_of
+from gratbench.training.survey import data_warnings, encoder_of
 from gratbench.training.tokens import RefusedRow
 
 _TOKENS_A_MESSAGE = 5  # a chat template's marks around it
 _BYTES_A_TOKEN = 4  # of English text
 
 
-def row_lengths(dataset: str | Path, model: str, revision: str | None) -> tuple[list[int], str | None]:
-    """In tokens, with a warning if they could only be estimated."""
+def row_lengths(dataset: str | Path, model: str, revision: str | None) -> tuple[list[int], list[str]]:
+    """In tokens, with warnings if they leave text out or could only be estimated."""
     path = user_path(dataset).resolve()
     check_table(path)
     examples = read_dataset(TrainingConfig(dataset=str(path))).examples
     try:
         folder = tokenizer_folder(ModelConfig(canonical(model), revision))
-        tokenizer = load_tokenizer(folder.parent if folder.is_file() else folder)
+        tokenizer = load_tokenizer(folder := folder.parent if folder.is_file() else folder)
         if tokenizer.chat_template or not examples.is_chat:
-            return [len(ids) for ids, _ in encoder_of(tokenizer).tokenize(examples.items, False)], None
+            lengths = [len(ids) for ids, _ in encoder_of(tokenizer).tokenize(examples.items, False)]
+            return lengths, data_warnings(str(path), examples, folder)
         lacking = "chat template"
     except JobFailed:  # `fit` also answers offline, and for a bare config.json
         lacking = "tokenizer"
@@ -38,10 +40,8 @@ def row_lengths(dataset: str | Path, model: str, revision: str | None) -> tuple[
         raise BadInput(f"{path}, {refusal}") from None
     rows = map(_text, examples.items)
     lengths = [math.ceil(len(text.encode()) / _BYTES_A_TOKEN) + marks for text, marks in rows]
-    return (
-        lengths,
-        f"the model's {lacking} is not available, so {_BYTES_A_TOKEN} bytes of text count as a token",
-    )
+    estimated = f"the model's {lacking} is not available, so {_BYTES_A_TOKEN} bytes of text count as a token"
+    return lengths, [estimated, *text_left_out(examples)]
 
 
 def _text(example: Example) -> tuple[str, int]:

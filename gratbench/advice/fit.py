@@ -52,9 +52,9 @@ def what_fits(
         if dataset is not None:
             from gratbench.advice.dataset import row_lengths  # slow to import
 
-            rows, estimated = row_lengths(dataset, model, revision)
+            rows, about_rows = row_lengths(dataset, model, revision)
             train_seq_len = min(train_seq_len, max(rows))
-            warnings += [estimated] if estimated else []
+            warnings += about_rows
         workload = Scenario(seq_len, concurrency, utilization, train_seq_len, train_batch)
         precision = precision or _own_precision(named)
         own_cache = "fp8" if precision == arch.stored and names_fp8_cache(named.config) else "auto"

@@ -204,3 +204,23 @@ def test_a_dataset_sets_the_memory_and_the_time_of_an_epoch(ask, smol_files, tmp
         assert more["epoch_s"]["value"] == pytest.approx(10 * own["epoch_s"]["value"])
     with pytest.raises(BadInput, match=r"missing\.csv"):
         ask("qwen3-8b", "--dataset", str(tmp_path / "missing.csv"))
+
+
+@pytest.mark.parametrize(
+    ("row", "warning"),
+    [
+        ({"prompt": "Why?", "completion": "Because.", "context": "It rains. " * 20}, "the column context"),
+        (
+            {
+                "messages": [
+                    {"role": "user", "content": "Will it rain?"},
+                    {"role": "assistant", "content": "I will look.", "tool_calls": [{"name": "forecast"}]},
+                ]
+            },
+            "the chat template leaves out the tool calls",
+        ),
+    ],
+)
+def test_text_that_the_epoch_leaves_out_gets_a_warning(ask, smol_files, tmp_path, row, warning):
+    (file := tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    assert warning in " ".join(ask(str(smol_files), "--gpu", "5090", "--dataset", str(file))["warnings"])

@@ -229,7 +229,7 @@ def test_the_plan_and_fit_count_the_tokens_that_transformers_gives(saved, tokeni
     )
     tokenized = list(encoder.tokenize(examples, True))
     assert list(survey.encoder_of(load_tokenizer(folder)).tokenize(examples, True)) == tokenized
-    assert row_lengths(path, str(folder), None) == ([len(ids) for ids, _ in tokenized], None)
+    assert row_lengths(path, str(folder), None)[0] == [len(ids) for ids, _ in tokenized]
 
 
 WORDS = st.text(' ab,;|\t\n"\\[]{}é😀0', min_size=1, max_size=8).filter(str.strip)
