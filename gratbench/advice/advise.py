@@ -67,10 +67,11 @@ def advise(
     nearest = min(shares, key=shares.__getitem__) if pick is None and shares else None
     warnings = dict.fromkeys(f"{d.model.name}: {line}." for d in deployments for line in d.model.warnings)
     most = None if pick is None else most_users(deployments[pick], load, limits)
+    reason = _why_none(candidates, nearest, load, limits) if pick is None else _why(candidates, pick, limits)
     return Advice(
         pick=pick,
         nearest=nearest,
-        reason=_why_none(candidates, nearest, limits) if pick is None else _why(candidates, pick, limits),
+        reason=reason,
         most_users=most,
         highest_rate=None if pick is None else highest_rate(deployments[pick], load, limits),
         gpu=card.name,
@@ -154,7 +155,9 @@ def _why(candidates: Sequence[Proposal], pick: int, limits: Mapping[str, float])
     return reason
 
 
-def _why_none(candidates: Sequence[Proposal], nearest: int | None, limits: Mapping[str, float]) -> str:
+def _why_none(
+    candidates: Sequence[Proposal], nearest: int | None, load: Load, limits: Mapping[str, float]
+) -> str:
     if nearest is not None:
         one = candidates[nearest]
         sure = " for certain" if one.verdict == "maybe" else ""
@@ -162,7 +165,7 @@ def _why_none(candidates: Sequence[Proposal], nearest: int | None, limits: Mappi
         return f"Nothing {aim}{sure}. {one.label} comes nearest, but {one.why_not}."
     roomiest = min(
         reversed(candidates),
-        key=lambda one: (-one.requests_held, "positions" in str(one.why_not), one.weights_bytes),
+        key=lambda one: (-one.requests_held, load.tokens > one.max_positions, one.weights_bytes),
     )
     return f"This load does not fit, not even with {roomiest.label}: {roomiest.why_not}."
 

@@ -11,6 +11,7 @@ from gratbench.sizing.memory import kv_bytes, kv_room_bytes, weights_bytes
 from gratbench.sizing.predict import Predicted, Prediction, Setup, predict
 
 MOST_USERS = 1024
+_RECHECKED = 8  # TTFT can dip as a user is added, when prompts fall into other steps
 _ROUND_RATES = [float(f"{digits}e{power}") for power in range(-4, 4) for digits in range(10, 100)]
 
 
@@ -23,6 +24,7 @@ class Proposal:
     kv_precision: str
     parameters: int
     weights_bytes: int
+    max_positions: int
     fits: bool
     requests_held: int  # whole ones, that its cache is sure to hold at once
     meets: bool = False  # over the whole of each range
@@ -61,6 +63,7 @@ def propose(deployment: Deployment, load: Load, limits: Mapping[str, float]) -> 
         kv_precision=deployment.kv_precision,
         parameters=setup.arch.parameters,
         weights_bytes=weights_bytes(setup.arch, setup.precision),
+        max_positions=setup.arch.max_positions,
         fits=no_room is None,
         requests_held=held,
         why_not=no_room,
@@ -95,7 +98,10 @@ def most_users(deployment: Deployment, load: Load, limits: Mapping[str, float]) 
         return not propose(deployment, replace(load, concurrency=users, rate=None), limits).meets
 
     known, most = load.concurrency or 0, min(_requests_held(deployment.setup(load), load), MOST_USERS)
-    return known + bisect_left(range(known + 1, most + 1), True, key=fails) if limits else most
+    if not limits:
+        return most
+    most = known + bisect_left(range(known + 1, most + 1), True, key=fails)
+    return next(filter(fails, range(max(known + 1, most - _RECHECKED), most)), most + 1) - 1
 
 
 def highest_rate(deployment: Deployment, load: Load, limits: Mapping[str, float]) -> float | None:

@@ -1,5 +1,6 @@
 """Checks the options of `fit` and `advise`, as they are typed or as the API is given them."""
 
+import re
 from collections.abc import Collection, Sequence
 
 from gratbench.config.rules import in_tokens
@@ -13,7 +14,8 @@ def count(option: str, value: object, most: int = LARGEST_NUMBER) -> int | None:
 
 
 def length(option: str, value: object, most: int = LARGEST_NUMBER) -> int | None:
-    return count(option, in_tokens(value), most)
+    grouped = re.fullmatch(r"\d{1,3}(,\d{3})+", str(value))  # as we print it
+    return count(option, grouped[0].replace(",", "") if grouped else in_tokens(value), most)
 
 
 def number(option: str, value: object, most: int = LARGEST_NUMBER, whole: bool = False) -> float | None:

@@ -114,11 +114,12 @@ def predict(setup: Setup, traffic: Traffic) -> Prediction:
     context = prompt + reply / 2
     steady = 0 < rate <= capacity.value and reply > 1 and _steady(step, widths[0], prompt, reply, rate)
     throughput = ranged("output_throughput")
+    least_ms = 1000 * step.least(1, 0)
     most_tok_s = min(at_once / step.least(1, 0), rate * fmean(n for _, n in traffic.lengths) or math.inf)
     return Prediction(
         mean_ttft_ms=ranged("mean_ttft_ms", max(error, ttft_error)),
-        mean_tpot_ms=ranged("mean_tpot_ms", least=1000 * step.least(1, 0)) if runs[0].mean_tpot_ms else None,
-        steady_tpot_ms=around([1000 * steady], error) if steady else None,
+        mean_tpot_ms=ranged("mean_tpot_ms", least=least_ms) if runs[0].mean_tpot_ms else None,
+        steady_tpot_ms=around([1000 * steady], error, least_ms) if steady else None,
         decode_step_ms=around([1000 * step(streams, context)], error, 1000 * step.least(streams, context)),
         output_throughput=replace(throughput, high=max(throughput.value, min(throughput.high, most_tok_s))),
         duration_s=ranged("duration_s"),

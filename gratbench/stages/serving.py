@@ -252,7 +252,8 @@ def _overload(record: Record) -> str | None:
         return None
     return (
         f"The queue of {record.label} kept growing, so a longer run would wait longer: the server completed "
-        f"{number(mean['request_throughput'])} of {number(mean['request_rate'])} requests per second."
+        f"{number(mean['request_throughput'])} of {number(mean['request_rate'])} requests per second, "
+        "counted from idle to the last reply."
     )
 
 

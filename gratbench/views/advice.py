@@ -1,5 +1,7 @@
 """The answer of `advise`, for a terminal."""
 
+from collections import Counter
+
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
@@ -7,6 +9,7 @@ from rich.text import Text
 
 from gratbench.advice.advise import Advice
 from gratbench.advice.candidate import MOST_USERS, Proposal
+from gratbench.advice.deployment import Load
 from gratbench.formatting import counted, span
 
 _MOST_ROWS = 16
@@ -74,30 +77,44 @@ def _table(advice: Advice, shown: list[int]) -> Table:
         one = advice.candidates[index]
         ranges = [span(figure.low, figure.high) if (figure := getattr(one, key)) else "" for key in names]
         if one.overloaded:  # a short run's TTFT would look harmless
-            ranges[0] = "grows"
+            ranges[0] = "grows" if _overloaded_for_certain(one, advice.load) else "may grow"
         picked = index == advice.pick
-        verdict = Text("pick", "green") if picked else _verdict(one)
+        verdict = Text("pick", "green") if picked else _verdict(one, advice.load)
         table.add_row(
             one.model, one.precision, one.kv_precision, *ranges, verdict, style="bold" if picked else ""
         )
     return table
 
 
-def _verdict(candidate: Proposal) -> Text:
-    if candidate.overloaded:
+def _overloaded_for_certain(candidate: Proposal, load: Load) -> bool:
+    return bool(candidate.capacity_rate and (load.rate or 0) > candidate.capacity_rate.high)
+
+
+def _verdict(candidate: Proposal, load: Load) -> Text:
+    if _overloaded_for_certain(candidate, load):
         return Text("overload", "red")
     return Text(candidate.verdict, {"yes": "green", "maybe": "yellow", "no": "red"}[candidate.verdict])
 
 
 def _misfits(advice: Advice) -> list[str]:
-    formats: dict[str, dict[str, list[Proposal]]] = {}
+    caches = Counter((one.model, one.precision) for one in advice.candidates)
+    groups: dict[tuple[str, str], dict[str, list[str]]] = {}
     for one in advice.candidates:
-        formats.setdefault(one.model, {}).setdefault(one.precision, []).append(one)
+        if not one.fits:
+            group = groups.setdefault((_shortage(one, advice.load), one.model), {})
+            group.setdefault(one.precision, []).append(one.kv_precision)
     lines = []
-    for model, by_precision in formats.items():
-        fitting = {precision: {one.fits for one in own} for precision, own in by_precision.items()}
-        never, narrowly = ([p for p in fitting if fitting[p] == how] for how in ({False}, {False, True}))
-        ways = [f"at {', '.join(never)}"] * bool(never)
-        ways += [f"at {', '.join(narrowly)} without an FP8 cache"] * bool(narrowly)
-        lines += [f"Does not fit: {model} {'; nor '.join(ways)}."] if ways else []
+    for (shortage, model), group in sorted(groups.items(), key=lambda entry: entry[0][0]):
+        ways: dict[str, list[str]] = {}
+        for precision, own in group.items():
+            cache = f" with{'out' * (own[0] != 'fp8')} an FP8 cache" * (len(own) < caches[model, precision])
+            ways.setdefault(cache, []).append(precision)
+        formats = "; ".join(f"at {', '.join(precisions)}{cache}" for cache, precisions in ways.items())
+        lines.append(f"{shortage}: {model} {formats}.")
     return lines
+
+
+def _shortage(candidate: Proposal, load: Load) -> str:
+    if load.tokens > candidate.max_positions:
+        return f"Takes at most {candidate.max_positions:,} tokens"
+    return f"Not sure to hold {load.concurrency:,} users" if candidate.requests_held else "Does not fit"

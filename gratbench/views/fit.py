@@ -92,7 +92,8 @@ def _serving_table(answer: Fit) -> Table:
 
 def _training_table(answer: Fit) -> Table:
     title = f"Training on {answer.workload.train_batch:,} × {answer.workload.train_seq_len:,} tokens"
-    timed = any(row.epoch_s for row in answer.training)
+    shortest = min((row.epoch_s.value for row in answer.training if row.epoch_s), default=0)
+    timed = bool(shortest)
     table = _table(
         title, ("Method", "Backend"), ("Allocated GiB", "Needed GiB", *["Predicted epoch"] * timed)
     )
@@ -100,16 +101,17 @@ def _training_table(answer: Fit) -> Table:
         figures = (
             _gib(row.allocated_bytes),
             _gib_range(row.needed_bytes, 1),
-            *[_duration(row.epoch_s)] * timed,
+            *[_duration(row.epoch_s, shortest)] * timed,
         )
         table.add_row(row.method, row.backend, *figures, _verdict(row.verdict))
     return table
 
 
-def _duration(seconds: Predicted | None) -> str:
+def _duration(seconds: Predicted | None, shortest: float) -> str:
+    """In the unit that suits the shortest of its column."""
     if seconds is None:
         return ""
-    unit, size = next((u for u in (("h", 3600), ("min", 60)) if seconds.value >= 2 * u[1]), ("s", 1))
+    unit, size = next((u for u in (("h", 3600), ("min", 60)) if shortest >= 2 * u[1]), ("s", 1))
     return f"{span(seconds.low / size, seconds.high / size)} {unit}"
 
 

@@ -308,3 +308,34 @@ def test_the_verify_line_measures_the_load_on_the_recommended_command(folder, mo
     ours = {"--served-model-name", short_name(job.model.id), "--port", "8000", "--dtype", "auto"}
     ours.add("--enable-prompt-tokens-details")  # changes only what the usage reports
     assert set(recommended[1:]) - ours == set(started[1:]) - ours
+
+
+def test_the_most_users_stop_short_of_a_load_that_fails_where_ttft_dips():
+    one = {"precision": "awq", "kv_precision": "fp8", "tpot_ms": None}
+    eleven, twelve = (
+        ask("qwen3-32b", **one, concurrency=n).candidates[0].mean_ttft_ms.high for n in (11, 12)
+    )
+    assert twelve < eleven
+    one["ttft_ms"] = (eleven + twelve) / 2
+    assert {ask("qwen3-32b", **one, concurrency=users).most_users for users in range(1, 11)} == {10}
+
+
+def test_each_model_left_out_has_its_own_reason(cli):
+    long = cli("advise", "qwen3-0.6b", "gpt-oss-20b", *typed(input_len="65,536", concurrency=1)).out
+    assert "Takes at most 40,960 tokens: qwen3-0.6b at bf16, fp8." in long and "Does not fit" not in long
+    large = cli("advise", "qwen3-32b", *typed()).out
+    assert "Does not fit: qwen3-32b at bf16, fp8." in large
+    assert "Not sure to hold 8 users: qwen3-32b at awq without an FP8 cache." in large
+
+
+def test_a_rate_within_the_range_of_the_capacity_is_a_maybe(cli):
+    load = AT_A_RATE | {"output_len": 256, "tpot_ms": None}
+    capacity = ask("qwen3-8b", **load, rate=1).candidates[0].capacity_rate
+    shown = cli("advise", "qwen3-8b", *typed(**load, rate=(capacity.value + capacity.high) / 2)).out
+    assert re.search(r"auto +may grow .* maybe", shown)
+
+
+def test_no_tpot_reaches_below_the_time_to_read_the_weights():
+    load = {"input_len": 128, "concurrency": None, "rate": 0.1, "precision": "bf16", "kv_precision": "auto"}
+    one, ceiling = picked(ask("qwen3-8b", **load)), api.fit("qwen3-8b", gpu="5090").decode_ceiling_tok_s
+    assert min(one.mean_tpot_ms.low, one.steady_tpot_ms.low, one.decode_step_ms.low) >= 1000 / ceiling
