@@ -3,7 +3,7 @@
 python benchmarks/predictions.py predict FILE --gpu h100     needs no GPU; commit FILE before measuring
 python benchmarks/predictions.py measure FILE DIR            random weights; skips the sweeps that DIR has
 python benchmarks/predictions.py recommend FILE DIR          starts one recommended command, and verifies it
-python benchmarks/predictions.py table FILE DIR
+python benchmarks/predictions.py table FILE DIR                needs no GPU; DIR holds sweeps or their pins
 
 Further KEY=VALUE words go to gratbench. `measure --only qwen3-4b` takes one model's sweeps.
 """
@@ -29,7 +29,7 @@ import yaml
 from gratbench import api
 from gratbench.advice.learn import FIGURES, learn
 from gratbench.advice.model import read_model
-from gratbench.baseline.pin import Pin, PinnedPoint, encode
+from gratbench.baseline.pin import Pin, PinnedPoint, encode, load_baseline
 from gratbench.config import ModelConfig
 from gratbench.engines.launched import free_port
 from gratbench.hardware.catalogue import Card, find_card
@@ -39,7 +39,6 @@ from gratbench.models.source import canonical
 from gratbench.models.tokenizer import load_tokenizer
 from gratbench.paths import sibling_program
 from gratbench.processes.child import Child
-from gratbench.record import Record
 from gratbench.sizing.memory import kv_bytes, kv_room_bytes
 from gratbench.sizing.predict import Setup, predict
 from gratbench.sizing.roofline import decode_bytes, decode_flops, prefill_flops
@@ -200,20 +199,22 @@ def starts(command: list[str], log: Path, patience_s: float = 400) -> bool:
     return False
 
 
-def record_of(load: Load, folder: Path) -> Record | None:
-    sweep = folder / f"{load['model']}-{load['precision']}"
-    for record in api.load(sweep).records if sweep.exists() else []:
-        keys = record.config["serving"]
-        asked = keys["output_len"], keys["requests"], keys["concurrency"]
-        if record.status == "ok" and asked == (load["reply"], load["requests"], load["concurrency"]):
-            return record
-    return None
+def valid_points(folder: Path, name: str, stage: str) -> list[PinnedPoint]:
+    """Of the sweep of this name, or else of its pin."""
+    if (sweep := folder / name).exists():
+        return [PinnedPoint.of(record) for record in api.load(sweep).records if record.status == "ok"]
+    return load_baseline(pin).pin.stages[stage] if (pin := folder / f"{name}.json").exists() else []
+
+
+def measured_at(load: Load, folder: Path) -> PinnedPoint | None:
+    keys = {"output_len": load["reply"], "requests": load["requests"], "concurrency": load["concurrency"]}
+    found = valid_points(folder, f"{load['model']}-{load['precision']}", "serving")
+    return next((one for one in found if all(one.config[f"serving.{k}"] == v for k, v in keys.items())), None)
 
 
 def learnt_from(points: list[Load], folder: Path) -> Gpu:
-    records = [record for point in points if not point["held_out"] and (record := record_of(point, folder))]
-    probes = api.load(folder / "bandwidth").records
-    stages = {"bandwidth": list(map(PinnedPoint.of, probes)), "serving": list(map(PinnedPoint.of, records))}
+    serving = [one for point in points if not point["held_out"] and (one := measured_at(point, folder))]
+    stages = {"bandwidth": valid_points(folder, "bandwidth", "bandwidth"), "serving": serving}
     with tempfile.TemporaryDirectory() as scratch:
         (pin := Path(scratch, "pin.json")).write_text(encode(Pin("", "", {}, stages)))
         return replace(gpu := learn(pin), basis=gpu.basis.replace(f" of {pin}", ""))
@@ -225,11 +226,13 @@ def table(card: Card, points: list[Load], folder: Path) -> bool:
         sys.exit(f"the predictions are for {card.name}, but {folder} was measured on {gpu.name}")
     if any(ours(point, catalogued_gpu(card)) != point["ours"] for point in points):
         print("The predictor has changed since these predictions were written.\n")
-    pairs = [(point | {"from": ours(point, gpu)}, r) for point in held_out if (r := record_of(point, folder))]
+    pairs = [
+        (point | {"from": ours(point, gpu)}, m) for point in held_out if (m := measured_at(point, folder))
+    ]
     print("| Model | In, out | Load | TPOT ms | TTFT ms | Output tok/s |\n|---|---|---|---|---|---|")
-    for point, record in pairs:
+    for point, measured in pairs:
         cells = [
-            f"{(real := record.value(f) or 0):,.1f} ({point['ours'][f]['value'] / real - 1:+.0%}, "
+            f"{(real := measured.mean(f) or 0):,.1f} ({point['ours'][f]['value'] / real - 1:+.0%}, "
             f"{point['from'][f]['value'] / real - 1:+.0%}, {point['roofline'][f] / real - 1:+.0%})"
             for f in FIGURES
         ]
@@ -247,7 +250,7 @@ def table(card: Card, points: list[Load], folder: Path) -> bool:
     return met
 
 
-def summarize(pairs: list[tuple[Load, Record]]) -> bool:
+def summarize(pairs: list[tuple[Load, PinnedPoint]]) -> bool:
     """Whether the targets are met."""
     print("| | Median error | In its range | Widest range | With `--from` | In its range | Plain roofline |")
     print("|---|---|---|---|---|---|---|")
@@ -256,7 +259,9 @@ def summarize(pairs: list[tuple[Load, Record]]) -> bool:
         (error, inside, widest), (from_error, from_inside, _) = (
             scores(pairs, k, figure) for k in ("ours", "from")
         )
-        plain = median(abs(point["roofline"][figure] / record.value(figure) - 1) for point, record in pairs)
+        plain = median(
+            abs(point["roofline"][figure] / measured.mean(figure) - 1) for point, measured in pairs
+        )
         print(
             f"| {NAMES[figure]} | {error:.1%} | {inside:.0%} | ±{widest:.0%} | {from_error:.1%} "
             f"| {from_inside:.0%} | {plain:.1%} |"
@@ -265,9 +270,9 @@ def summarize(pairs: list[tuple[Load, Record]]) -> bool:
     return met
 
 
-def scores(pairs: list[tuple[Load, Record]], kind: str, figure: str) -> tuple[float, float, float]:
+def scores(pairs: list[tuple[Load, PinnedPoint]], kind: str, figure: str) -> tuple[float, float, float]:
     """The median error, the share of points within their ranges, and the widest range."""
-    both = [(point[kind][figure], record.value(figure)) for point, record in pairs]
+    both = [(point[kind][figure], measured.mean(figure)) for point, measured in pairs]
     return (
         median(abs(made["value"] / real - 1) for made, real in both),
         sum(made["low"] <= real <= made["high"] for made, real in both) / len(both),
