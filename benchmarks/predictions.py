@@ -60,7 +60,7 @@ LOADS = [
     [(800, 64, 0.35), (2200, 96, 1), (7000, 48, 4), (300, 128, 48),
      (128, 96, 256), (1100, 96, 10), (250, 64, 0.4), (1000, 48, 2.2), (900, 56, 0.9)],
 ]  # fmt: skip
-NEAR_CAPACITY = 0.5, 2  # between these a queue widens the ranges past the target, so they are scored apart
+NEAR_CAPACITY = 0.5, 2  # rates between these were chosen whatever their ranges, and are scored apart
 QUIET = ["baseline=null", "mlflow.enabled=false", "report.html=false"]
 ARRIVING_S, REPEATS = 4, 2
 CASE = {"input_len": 2048, "output_len": 128, "concurrency": 8, "ttft_ms": 500, "tpot_ms": 12}

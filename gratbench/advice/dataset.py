@@ -54,7 +54,7 @@ def _text(example: Example) -> tuple[str, int]:
         *(call for message in messages for call in message.get("tool_calls") or []),
     ]
     parts = [
-        *(message["content"] for message in messages),
+        *(text for one in messages for key, text in one.items() if key != "role" and isinstance(text, str)),
         *(json.dumps(call, default=str) for call in calls),
     ]
     return "".join(parts), _TOKENS_A_MESSAGE * len(messages)

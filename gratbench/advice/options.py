@@ -10,12 +10,13 @@ LARGEST_NUMBER = 10**9
 
 
 def count(option: str, value: object, most: int = LARGEST_NUMBER) -> int | None:
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", str(value)):  # as we print it
+        value = str(value).replace(",", "")
     return None if value is None else int(number(option, value, most, whole=True) or 0)
 
 
 def length(option: str, value: object, most: int = LARGEST_NUMBER) -> int | None:
-    grouped = re.fullmatch(r"\d{1,3}(,\d{3})+", str(value))  # as we print it
-    return count(option, grouped[0].replace(",", "") if grouped else in_tokens(value), most)
+    return count(option, in_tokens(value), most)
 
 
 def number(option: str, value: object, most: int = LARGEST_NUMBER, whole: bool = False) -> float | None:

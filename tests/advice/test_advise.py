@@ -339,3 +339,7 @@ def test_no_tpot_reaches_below_the_time_to_read_the_weights():
     load = {"input_len": 128, "concurrency": None, "rate": 0.1, "precision": "bf16", "kv_precision": "auto"}
     one, ceiling = picked(ask("qwen3-8b", **load)), api.fit("qwen3-8b", gpu="5090").decode_ceiling_tok_s
     assert min(one.mean_tpot_ms.low, one.steady_tpot_ms.low, one.decode_step_ms.low) >= 1000 / ceiling
+
+
+def test_counts_may_be_typed_as_they_are_printed():
+    assert ask("qwen3-0.6b", input_len="1,000", concurrency="1,024").load == Load(1000, 512, 1024, None)

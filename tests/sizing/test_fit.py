@@ -224,3 +224,11 @@ def test_a_dataset_sets_the_memory_and_the_time_of_an_epoch(ask, smol_files, tmp
 def test_text_that_the_epoch_leaves_out_gets_a_warning(ask, smol_files, tmp_path, row, warning):
     (file := tmp_path / "rows.jsonl").write_text(json.dumps(row))
     assert warning in " ".join(ask(str(smol_files), "--gpu", "5090", "--dataset", str(file))["warnings"])
+
+
+def test_without_a_tokenizer_the_reasoning_counts_too(ask, folder, tmp_path):
+    answer = {"role": "assistant", "content": "Rain", "reasoning_content": "word" * 300}
+    (file := tmp_path / "rows.jsonl").write_text(
+        json.dumps({"messages": [{"role": "user", "content": "Why?"}, answer]})
+    )
+    assert ask(folder(model_type="qwen3"), "--dataset", str(file))["dataset"]["tokens"] == 312
