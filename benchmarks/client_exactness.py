@@ -152,9 +152,10 @@ def measure(tool: str | Path, rig: Rig, *load: int) -> Figures:
     tpot_ms = (
         fmean((row["last_token_ns"] - row["first_token_ns"]) / (row["tokens"] - 1) for row in truth) / 1e6
     )
+    told_tpot_ms = told["mean_tpot_ms"]  # null if a metronome fell behind, and sent many tokens at once
     return {
         "ttft_error_ms": told["mean_ttft_ms"] - ttft_ms,
-        "tpot_error_percent": 100 * (told["mean_tpot_ms"] / tpot_ms - 1),
+        "tpot_error_percent": 100 * (told_tpot_ms / tpot_ms - 1) if told_tpot_ms else None,
         "cpu_s": after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime,
         "tokens": sum(row["tokens"] for row in truth),
         "server_late_ms": fmean(row["max_late_ns"] for row in truth) / 1e6,
