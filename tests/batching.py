@@ -172,8 +172,8 @@ class SimulatedClient:
 
     def _send_next(self):
         index, row = self._load.schedule.take()
-        payload = self._payloads.take(index)
         self._load.ordered(index, row)
+        payload = self._payloads.take(index)
         row.sent_s = self.now
         row.schedule_lag_ms = 0.0
         outage_begins, outage_ends = self.server.outage

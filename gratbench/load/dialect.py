@@ -14,6 +14,12 @@ def token_limit(body: Fields) -> int:
     return next(int(body[name]) for name in LIMIT_FIELDS if name in body)
 
 
+def with_token_limit(body: Fields, tokens: int) -> Fields:
+    """Returns the request with a lower limit on output tokens. vLLM refuses a minimum above the limit."""
+    bounds = [name for name in (*LIMIT_FIELDS, "min_tokens") if isinstance(body.get(name), int)]
+    return body | {name: min(body[name], tokens) for name in bounds}
+
+
 def merged(fields: Fields, winning: Fields) -> Fields:
     """Returns the fields of both. Where both have an object under one name, those are merged too."""
     both = fields | winning

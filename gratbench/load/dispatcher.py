@@ -86,9 +86,9 @@ class Dispatcher:
             self._places[index] = self._balancer.take()
         place = self._places[index]
         row.replica = place.replica
+        self._load.ordered(index, row)
         payload = self._payloads.take(index)
         is_followed = self._schedule.has_next(index)
-        self._load.ordered(index, row)
         return Order(index, row, payload.request, payload.max_tokens, is_followed, place.process)
 
     def _ended(self, event: Ended) -> None:

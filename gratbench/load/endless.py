@@ -2,18 +2,20 @@
 
 In an open loop, conversations arrive by the timetable. In a closed loop, a fixed number of users each start a
 new conversation when their last one ends. Each user's first conversation is shortened by a different amount,
-so that the users do not all send at the same moments: they are then *out of step*.
+so that the users do not all send at the same moments: they are then *out of step*. crowding.py keeps
+them so.
 """
 
 import math
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from heapq import heappop, heappush
 from itertools import chain, cycle
 from statistics import fmean
 
 from gratbench.config.serving import MOST_AT_ONCE
+from gratbench.load.crowding import Crowding
 from gratbench.load.ledger import Ledger
 from gratbench.load.row import Row, meets
 from gratbench.load.schedule import Schedule
@@ -46,6 +48,7 @@ class Script:
     asked_tokens: list[int] = field(default_factory=list)  # of each template; only a budget needs them
     # If False, an open loop goes on through `order`, and does not send the same requests in each cycle.
     repeats_cycles: bool = True
+    replies_alike: bool = False  # all replies are made to run to nearly the same length
 
     def turns(self, template: int) -> range:
         """Returns this template, and those that follow it in its conversation."""
@@ -80,6 +83,7 @@ class Planned:
     template: int
     conversation: int
     turn: int
+    max_tokens: int  # the template's, unless the reply is cut to part a crowd of users
 
 
 class EndlessLoad:
@@ -105,6 +109,7 @@ class EndlessLoad:
         self.gave_up = False  # the server only failed
         self.ran_out = False  # `most_tokens` ended the load before it was measured
         self._tokens_left = most_tokens  # below 0 once a conversation could not be scheduled
+        self._crowding = Crowding(self._slots) if self._closed and script.replies_alike else None
         self._ledger = Ledger()
         self._judge = Judge(timetable, demand, self._ledger)
         self._arrivals = timetable.arrivals()
@@ -122,9 +127,16 @@ class EndlessLoad:
         self._supply(0)
 
     def ordered(self, index: int, row: Row) -> None:
-        """Takes a request that has left the schedule, which can be shortly before it is due."""
+        """Takes a request that has left the schedule, which can be shortly before it is due.
+
+        This settles the length of its reply, so its payload must be made afterwards.
+        """
         planned = self.planned[index]
         due_s = self._elapsed(row.due_s or 0)
+        if self._crowding and not self._is_shortened(planned):
+            max_tokens = self._crowding.reply_tokens(due_s, planned.max_tokens)
+            planned = self.planned[index] = replace(planned, max_tokens=max_tokens)
+        row.output_tokens_asked = planned.max_tokens
         row.conversation = planned.conversation
         row.turn = planned.turn
         self._in_flight[index] = row
@@ -159,9 +171,8 @@ class EndlessLoad:
             self._failures_in_a_row = 0
             first_s = self._elapsed(row.first_token_s or 0)
             last_s = self._elapsed(row.last_token_s or 0)
-            asked = self._script.max_tokens[planned.template]
             missed = bool(self._limits) and not meets(row, self._limits)
-            self._ledger.reply(first_s, last_s, row.output_tokens or row.chunks, asked, missed)
+            self._ledger.reply(first_s, last_s, row.output_tokens or row.chunks, planned.max_tokens, missed)
             return
         if not self._failures_in_a_row:
             self._failing_since_s = self._elapsed(row.ended_s or 0)
@@ -241,15 +252,20 @@ class EndlessLoad:
                 return
         self._conversations += 1
         for turn, template in enumerate(templates):
-            self.planned[self.schedule.requests + turn] = Planned(template, self._conversations, turn + 1)
+            planned = Planned(template, self._conversations, turn + 1, self._script.max_tokens[template])
+            self.planned[self.schedule.requests + turn] = planned
         self.schedule.add(offset_s, [self._script.pauses_s[template] or 0 for template in templates[1:]])
 
     def _end_conversation(self, planned: Planned, now: float) -> None:
         self._ledger.conversation_ended(self._elapsed(now))
-        if planned.conversation <= len(self._script.shortened):
+        if self._is_shortened(planned):
             self._shortened_left -= 1
             if not self._shortened_left:
                 self._out_of_step_s = self._elapsed(now)
+
+    def _is_shortened(self, planned: Planned) -> bool:
+        """Says whether the request belongs to a user's first conversation in a closed loop."""
+        return planned.conversation <= len(self._script.shortened)
 
     def _only_fails(self, elapsed_s: float) -> bool:
         if self._failures_in_a_row < FEW_FAILURES or self._ledger.decoding.count:

@@ -350,7 +350,8 @@ class Sender:
         row.input_tokens_asked = prompt.tokens
         row.input_tokens_expected = prompt.request_tokens
         row.input_words = prompt.words
-        row.output_tokens_asked = prompt.output_len
+        if row.output_tokens_asked is None:  # a steady load chooses it for each request
+            row.output_tokens_asked = prompt.output_len
         if row.text is not None:
             (row.output_tokens,) = self.tokenizer.count([row.text])
             row.counted_by = "tokenizer"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from gratbench.conversations.messages import continued
-from gratbench.load.dialect import token_limit
+from gratbench.load.dialect import token_limit, with_token_limit
 from gratbench.load.endless import Planned, Script
 
 Body = dict[str, Any]
@@ -86,7 +86,10 @@ class RepeatedPayloads:
         content = self._opening(planned) if planned.turn == 1 else self._later_turns.pop(index)
         if len(self._script.turns(planned.template)) > 1:
             self._histories[index] = content
-        return Payload(_request(content), self._script.max_tokens[planned.template])
+        if planned.max_tokens < self._script.max_tokens[planned.template]:
+            body = with_token_limit(msgspec.json.decode(content), planned.max_tokens)
+            content = msgspec.json.encode(body)
+        return Payload(_request(content), planned.max_tokens)
 
     def follow(self, index: int, reply: str) -> None:
         """Makes the turn that follows this request."""

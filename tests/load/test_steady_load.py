@@ -8,8 +8,7 @@ from statistics import fmean
 
 import numpy as np
 import pytest
-from batching import Batcher, on_simulated_clock
-from stand_in import with_few_tokens
+from batching import Batcher
 
 from gratbench import api
 from gratbench.load.checks import jittered_percentiles
@@ -25,32 +24,6 @@ def no_queue(ttft_ms=50, **more):
 def wide():
     """Returns a server that completes at most 74.8 replies of 128 tokens a second."""
     return Batcher(step_ms=5, stream_ms=0.1)
-
-
-@pytest.fixture(scope="session")
-def small_tokenizer(smol_files, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tokenizer")
-    for name in ("config.json", "tokenizer_config.json"):
-        (folder / name).write_bytes((smol_files / name).read_bytes())
-    (folder / "tokenizer.json").write_text(with_few_tokens(smol_files / "tokenizer.json"))
-    return folder
-
-
-@pytest.fixture
-def simulate(gratbench_here, fake, small_tokenizer):
-    """Runs a sweep with an endpoint's defaults, but for short prompts. Its `seconds` are simulated."""
-    url = fake().url
-
-    def run(server, *overrides, **options):
-        keys = ["profile=auto", "engine=endpoint", f"engine.url={url}", f"model.id={small_tokenizer}"]
-        if not any(override.startswith("+experiment") for override in overrides):
-            keys.append("stages=[serving]")
-        with on_simulated_clock(server) as client:
-            done = gratbench_here(*keys, "serving.input_len=16", *overrides, **options)
-        done.seconds = client.now
-        return done
-
-    return run
 
 
 def rows_file(folder, count):
