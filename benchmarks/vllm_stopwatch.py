@@ -66,8 +66,12 @@ def read_log(path: Path) -> dict[str, Handled]:
 
 
 def parts_ms(point: Path, log: dict[str, Handled]) -> list[float]:
-    """Returns the means that COLUMNS names."""
+    """Returns the means that COLUMNS names, or none for a point that has no TTFT, such as an overloaded one."""
     metrics = json.loads((point / "result.json").read_bytes())["metrics"]
+    ttft = metrics["mean_ttft_ms"]["value"]
+    counter = metrics["server_ttft_ms"]["value"]
+    if ttft is None or counter is None:
+        return []
     requests = [json.loads(line) for line in (point / "requests.jsonl").read_text().splitlines()]
     in_handler_s = []
     until_read_s = []
@@ -75,8 +79,6 @@ def parts_ms(point: Path, log: dict[str, Handled]) -> list[float]:
         handled = log[request["response_id"]]
         in_handler_s.append(handled.wrote_s - handled.began_s)
         until_read_s.append(request["first_token_s"] - handled.wrote_s)
-    ttft = metrics["mean_ttft_ms"]["value"]
-    counter = metrics["server_ttft_ms"]["value"]
     in_handler = 1000 * fmean(in_handler_s)
     until_read = 1000 * fmean(until_read_s)
     return [ttft, ttft - in_handler - until_read, counter, in_handler - counter, until_read]
@@ -90,8 +92,9 @@ def main() -> None:
     log = read_log(args.log)
     print(f"Means in ms\n\n| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     for requests in sorted(args.sweep.rglob("requests.jsonl")):
-        cells = [f"{ms:.2f}" for ms in parts_ms(requests.parent, log)]
-        print(f"| {requests.parent.name} | {' | '.join(cells)} |")
+        if parts := parts_ms(requests.parent, log):
+            cells = [f"{ms:.2f}" for ms in parts]
+            print(f"| {requests.parent.name} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
