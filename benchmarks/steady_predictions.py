@@ -3,6 +3,7 @@
 python benchmarks/steady_predictions.py predict FILE        needs no GPU; commit FILE before measuring
 python benchmarks/steady_predictions.py measure FILE DIR    on an H100 or H200; skips the models that DIR has
 python benchmarks/steady_predictions.py table FILE DIR      needs no GPU; DIR holds sweeps or their pins
+python benchmarks/steady_predictions.py seen DIR            today's errors at points that did set constants
 
 vLLM serves dummy weights, so nothing is downloaded but a tokenizer. As many servers start together as the
 card holds, and then take load in turn. Further KEY=VALUE words go to gratbench.
@@ -83,12 +84,12 @@ def closed_loop(streams: int, prompt: int, reply: int) -> Load:
 @cache
 def models() -> dict[str, Model]:
     first_loads = [
-        closed_loop(1, prompt=1500, reply=96),
-        closed_loop(3, prompt=300, reply=128),
-        closed_loop(8, prompt=3000, reply=96),
-        closed_loop(20, prompt=700, reply=112),
-        closed_loop(48, prompt=400, reply=80),
-        closed_loop(128, prompt=140, reply=72),
+        closed_loop(1, prompt=4000, reply=80),
+        closed_loop(4, prompt=240, reply=112),
+        closed_loop(10, prompt=2000, reply=128),
+        closed_loop(16, prompt=1000, reply=96),
+        closed_loop(40, prompt=350, reply=128),
+        closed_loop(128, prompt=200, reply=128),
     ]
     second_loads = [
         closed_loop(1, prompt=200, reply=96),
@@ -110,20 +111,15 @@ def models() -> dict[str, Model]:
 
 
 def predictions() -> list[Point]:
-    points = []
-    for name, model in models().items():
-        arch = read_architecture(model.config)
-        for load in model.loads:
-            point = {
-                "model": name,
-                "streams": load.concurrency,
-                "prompt": load.input_len,
-                "reply": load.output_len,
-            }
-            for card in map(card_named, CARDS):
-                point[card.name] = prediction(arch, model.precision, load, card)
-            points.append(point)
-    return points
+    return [predicted_point(name, model, load) for name, model in models().items() for load in model.loads]
+
+
+def predicted_point(name: str, model: Model, load: Load) -> Point:
+    point = {"model": name, "streams": load.concurrency, "prompt": load.input_len, "reply": load.output_len}
+    arch = read_architecture(model.config)
+    for card in map(card_named, CARDS):
+        point[card.name] = prediction(arch, model.precision, load, card)
+    return point
 
 
 def prediction(arch: Architecture, precision: str, load: Load, card: Card) -> dict[str, dict[str, float]]:
@@ -251,20 +247,31 @@ def measure(card: Card, program: str, folder: Path, overrides: list[str]) -> Non
                 send_loads(name, servers[name].url, card, folder, overrides)
 
 
+def seen_predictions(folder: Path) -> list[Point]:
+    """Returns today's predictions for the loads that were measured in `folder`."""
+    points = []
+    for name, model in models().items():
+        for measured in valid_points(folder, name, "serving"):
+            prompt = round(measured.mean("mean_input_len") or 0)
+            load = closed_loop(
+                measured.config["serving.concurrency"], prompt, measured.config["serving.output_len"]
+            )
+            points.append(predicted_point(name, model, load))
+    return points
+
+
 def steady_pairs(points: list[Point], folder: Path) -> list[tuple[Point, PinnedPoint]]:
     """Returns each point that settled, as its prediction for the card that ran it and its measurement."""
     pairs = []
     for point in points:
         for measured in valid_points(folder, point["model"], "serving"):
-            if measured.load == "steady" and measured.config["serving.concurrency"] == point["streams"]:
+            load = measured.config["serving.concurrency"], measured.config["serving.output_len"]
+            if measured.load == "steady" and load == (point["streams"], point["reply"]):
                 pairs.append((point | {"ours": point[measured.config["engine.hardware"]]}, measured))
     return pairs
 
 
-def table(points: list[Point], folder: Path) -> bool:
-    pairs = steady_pairs(points, folder)
-    if not pairs:
-        sys.exit(f"{folder} has no steady point")
+def print_points(pairs: list[tuple[Point, PinnedPoint]]) -> None:
     print("| Model | In, out | Streams | TPOT ms | TTFT ms | Output tok/s |\n|---|---|---|---|---|---|")
     for point, measured in pairs:
         cells = []
@@ -275,6 +282,13 @@ def table(points: list[Point], folder: Path) -> bool:
         print(
             f"| {model} | {point['prompt']:,}, {point['reply']} | {point['streams']} | {' | '.join(cells)} |"
         )
+
+
+def table(points: list[Point], folder: Path) -> bool:
+    pairs = steady_pairs(points, folder)
+    if not pairs:
+        sys.exit(f"{folder} has no steady point")
+    print_points(pairs)
     print(
         f"\nEach cell: measured (the prediction's error). {len(pairs)} of {len(points)} points are steady.\n"
     )
@@ -305,7 +319,7 @@ def main() -> bool:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
-    parser.add_argument("action", choices=("predict", "measure", "table"))
+    parser.add_argument("action", choices=("predict", "measure", "table", "seen"))
     parser.add_argument("file", type=Path)
     parser.add_argument("folder", type=Path, nargs="?", default=Path("results/steady-predictions"))
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
@@ -315,6 +329,9 @@ def main() -> bool:
     if args.action == "predict":
         rows = ",\n".join(f"  {json.dumps(point)}" for point in predictions())
         args.file.write_text(f"[\n{rows}\n]\n")
+        return True
+    if args.action == "seen":
+        print_points(steady_pairs(seen_predictions(args.file), args.file))
         return True
     points = json.loads(args.file.read_text())
     if points != predictions():

@@ -66,7 +66,7 @@ def read_log(path: Path) -> dict[str, Handled]:
 
 
 def parts_ms(point: Path, log: dict[str, Handled]) -> list[float]:
-    """Returns the means that COLUMNS names, or none for a point that has no TTFT, such as an overloaded one."""
+    """Returns the means that COLUMNS names, or none for a point without a TTFT."""
     metrics = json.loads((point / "result.json").read_bytes())["metrics"]
     ttft = metrics["mean_ttft_ms"]["value"]
     counter = metrics["server_ttft_ms"]["value"]

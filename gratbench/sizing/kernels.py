@@ -76,6 +76,7 @@ _CHANGES: dict[float, dict[str, dict[str, float]]] = {
     },
     HOPPER: {
         "Marlin": {"compute_share": 0.5},
+        "16-bit expert": {"read_share": 0.87},
         "Marlin expert": {"read_share": 0.9, "compute_share": 0.27, "least_tokens": 16, "start_us": 25},
     },
     B200: {
@@ -85,7 +86,7 @@ _CHANGES: dict[float, dict[str, dict[str, float]]] = {
     },
 }
 _HOPPER_KERNELS = {
-    "Machete": Kernel(read_share=0.95, compute_share=0.75, least_tokens=56),
+    "Machete": Kernel(read_share=0.85, compute_share=0.95, least_tokens=78),
     "MXFP4 expert": Kernel(read_share=0.6, compute_share=0.6, start_us=25),
 }
 

@@ -42,8 +42,9 @@ _FLOPS_PER_BYTE_SPREAD = 2.3
 # How many kernels a plain layer launches in a step.
 _LAYER_KERNELS = 14
 _QUANTIZING_KERNELS = 4  # a layer has this many more if it quantizes its activations
-# The host launches this many more for a layer of experts. Their time on the card is the Kernel's `start_us`.
-_ROUTING_KERNELS = 6
+# A layer of experts costs the host as much as this many more launches, as Triton launches its kernels from
+# Python. Their time on the card is the Kernel's `start_us`.
+_ROUTING_KERNELS = 15
 # This many of a layer's kernels are attention's, which run in a CUDA graph only in a step without prompts.
 _ATTENTION_KERNELS = 5
 _MOST_GRAPH_TOKENS = 512  # a larger step has no CUDA graph
