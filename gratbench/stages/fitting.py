@@ -18,8 +18,8 @@ from gratbench.models.described import architecture_of, settings_of
 from gratbench.models.source import short_name
 from gratbench.processes.causes import MORE_HOST_MEMORY
 from gratbench.sizing.layout import Layout
-from gratbench.sizing.memory import weights_bytes
-from gratbench.sizing.scenario import Device, Scenario
+from gratbench.sizing.memory import Range, kv_bytes, weights_bytes
+from gratbench.sizing.scenario import Device, Scenario, verdict_of
 from gratbench.sizing.serving_fit import ONE_CARD, serving_fit
 from gratbench.sizing.training import training_bytes, training_device_bytes
 
@@ -80,6 +80,18 @@ def host_warnings(
     return warnings
 
 
+def draft_bytes(model: ModelConfig, precision: str, kv_precision: str, load: Scenario) -> int:
+    """Returns the size of a draft model's weights and KV cache, or 0 if the model cannot be sized."""
+    architecture = architecture_of(settings_of(model))
+    if not architecture:
+        return 0
+    try:
+        cache = kv_bytes(architecture, load.seq_len, load.concurrency, kv_precision)
+        return weights_bytes(architecture, precision) + cache
+    except BadInput:
+        return 0
+
+
 def fit_warnings(
     cards: Cards,
     model: ModelConfig,
@@ -87,8 +99,12 @@ def fit_warnings(
     kv_precision: str,
     load: Scenario,
     layout: Layout = ONE_CARD,
+    drafting_bytes: int = 0,
 ) -> list[str]:
-    """Warns if the weights and the KV cache for `load` may not fit the cards of one engine."""
+    """Warns if the weights and the KV cache for `load` may not fit the cards of one engine.
+
+    `drafting_bytes` is the memory of a draft model, which is taken to be spread over those cards.
+    """
     card = first_of(cards)
     architecture = architecture_of(settings_of(model)) if card else None
     if not (card and card.memory_bytes and architecture):
@@ -100,13 +116,18 @@ def fit_warnings(
         fit = serving_fit(architecture, device, load, precision, kv_precision, replace(layout, replicas=1))
     except BadInput:
         return []
-    needed = fit.needed_bytes
-    if fit.fits or needed is None:
+    if fit.needed_bytes is None:
         return []
-    verdict = _MAY_NOT_FIT if fit.verdict == "tight" else WILL_NOT_FIT
+    draft_share = drafting_bytes // layout.cards_per_model
+    needed = Range(fit.needed_bytes.low + draft_share, fit.needed_bytes.high + draft_share)
+    fits = verdict_of(needed, load.utilization * card.memory_bytes)
+    if fits == "yes":
+        return []
+    verdict = _MAY_NOT_FIT if fits == "tight" else WILL_NOT_FIT
+    subject = "the model with its draft model" if drafting_bytes else "the model"
     where = " on a card" if layout.cards_per_model > 1 else ""
     return [
-        f"the model {verdict}: {load.concurrency} × {load.seq_len:,} tokens "
+        f"{subject} {verdict}: {load.concurrency} × {load.seq_len:,} tokens "
         f"need {needed.low / GIB:.1f} to {needed.high / GIB:.1f} GiB{where}, of "
         f"{load.utilization * card.memory_bytes / GIB:.1f}; `gratbench fit` shows what does"
     ]

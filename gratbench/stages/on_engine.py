@@ -8,7 +8,7 @@ from gratbench.config import UNKNOWN_PRECISION, Config, Variant
 from gratbench.config.serving import RequestConfig, ServingConfig
 from gratbench.engines.base import Engine, Server
 from gratbench.engines.registry import engine_for
-from gratbench.engines.weights import settings_at_hand
+from gratbench.engines.weights import EngineWithWeights, settings_at_hand
 from gratbench.errors import BadInput
 from gratbench.hardware.nvml import Cards
 from gratbench.models.checkpoint import served_tokenizer_folder
@@ -19,7 +19,7 @@ from gratbench.record import flatten
 from gratbench.sizing.settings import section
 from gratbench.stages.base import DATA, Stage
 from gratbench.stages.comparer import Comparer, Keys
-from gratbench.stages.fitting import fit_warnings, host_warnings, require_memory
+from gratbench.stages.fitting import draft_bytes, fit_warnings, host_warnings, require_memory
 from gratbench.stages.harness import Harness
 from gratbench.stages.layout_checks import refusal_by_model, require_cards
 from gratbench.stages.session import Session
@@ -172,9 +172,23 @@ class OnEngine(Stage, Variant):
             replica = backend.replica(number)
             layout = replica.description.layout
             warnings += fit_warnings(
-                replica.used_cards, self.model, self.precision, self.kv_precision, replica.workload, layout
+                replica.used_cards,
+                self.model,
+                self.precision,
+                self.kv_precision,
+                replica.workload,
+                layout,
+                self._draft_bytes(replica),
             )
         return list(dict.fromkeys(warnings))
+
+    def _draft_bytes(self, replica: Engine) -> int:
+        """Returns the memory that engine.draft_model takes on the replica's cards."""
+        drafting = replica.draft_engine if isinstance(replica, EngineWithWeights) else None
+        if not (drafting and replica.used_cards):
+            return 0
+        draft = drafting.variant
+        return draft_bytes(draft.model, draft.precision, self.kv_precision, replica.workload)
 
     def inputs(self) -> dict[str, Any]:
         inputs = {"model_revision": self.backend.revision()}

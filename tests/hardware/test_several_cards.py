@@ -167,6 +167,13 @@ def test_the_plan_holds_each_card_s_share_against_its_memory(planned, keys, fits
     assert ("will not fit" not in str(warnings)) == fits
 
 
+@pytest.mark.parametrize(("draft", "fits"), [("qwen3-0.6b", True), ("qwen3-8b", False)])
+def test_the_plan_counts_a_draft_model_s_memory(planned, draft, fits):
+    with fake_nvml(*cards(1)):
+        warnings = planned(model=["qwen3-8b"], engine__draft_model=[draft]).warnings
+    assert ("the model with its draft model will not fit" not in str(warnings)) == fits
+
+
 @pytest.mark.parametrize(
     ("flags", "used"), [("-dev CUDA0", [0]), ("-sm none -mg 2", [2]), ("-ts 1,0,1", [0, 2])]
 )
