@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from gratbench.load.budget import asked_tokens
-from gratbench.load.crowding import are_alike
 from gratbench.load.endless import Script
 from gratbench.load.natural import NATURAL
 from gratbench.load.payloads import CacheGuard
@@ -48,7 +47,6 @@ def templates_of(workload: Workload, timetable: Timetable, tagged: bool) -> Temp
     if not timetable.cycle_arrivals:  # a closed loop
         shortened = _shortened(conversations, users=workload.serving.concurrency or 0)
 
-    reply_lengths = [prompt.output_len for turns in conversations for prompt in turns]
     prompts: list[Prompt] = []
     first_templates = []
     for turns in conversations + shortened:
@@ -61,7 +59,6 @@ def templates_of(workload: Workload, timetable: Timetable, tagged: bool) -> Temp
         shortened=first_templates[len(conversations) :],
         asked_tokens=asked_tokens(prompts),
         repeats_cycles=repeats_cycles,
-        replies_alike=workload.serving.ignore_eos and are_alike(reply_lengths),
     )
     guard = CacheGuard(
         words_mark=words_mark,

@@ -92,6 +92,13 @@ def test_a_real_allocation_that_fails(tmp_path):
         run_to_end("it", [sys.executable, "-c", "bytearray(2**60)"], tmp_path / "log")
 
 
+def test_a_flag_that_a_program_does_not_know_is_named_despite_its_usage_text(tmp_path):
+    refusal = "server: unrecognized option --bogus"
+    program = script(tmp_path / "engine", f"echo '{refusal}'; echo 'usage: server [options]'; exit 2")
+    with pytest.raises(JobFailed, match=f"{refusal}$"):
+        run_to_end("it", [program], tmp_path / "log")
+
+
 @pytest.mark.parametrize(
     ("count", "death", "cause"),
     [
