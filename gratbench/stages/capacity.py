@@ -177,7 +177,7 @@ class Capacity(UnderLoad):
         return outcome
 
     def _few_requests_warnings(self, prober: Prober) -> list[str]:
-        """Warns if the server is so slow that a handful of requests in one busy spell decided the answer."""
+        """Warns if the server is so slow that a handful of requests decided the answer."""
         held = [probe for probe in prober.log if probe["holds"]]
         if not held or self.serving.trace or self.serving.arrival == "constant":
             return []
@@ -185,8 +185,8 @@ class Capacity(UnderLoad):
         if highest["requests"] >= _FEWEST_REQUESTS_OF_AN_EXACT_PROBE:
             return []
         return [
-            f"one busy spell of only {highest['requests']} requests decided the sustainable rate, so it "
-            "may be up to 45% too low or too high: a long run checks it, with 'stages=[serving]' "
+            f"only {highest['requests']} requests decided the sustainable rate, and in simulations such a "
+            "rate was up to 45% off: a long run checks it, with 'stages=[serving]' "
             f"serving.rate={highest['rate']:.3g} serving.requests=1000 repeats=1"
         ]
 
