@@ -48,7 +48,6 @@ class Script:
     asked_tokens: list[int] = field(default_factory=list)  # of each template; only a budget needs them
     # If False, an open loop goes on through `order`, and does not send the same requests in each cycle.
     repeats_cycles: bool = True
-    replies_alike: bool = False  # all replies are made to run to nearly the same length
 
     def turns(self, template: int) -> range:
         """Returns this template, and those that follow it in its conversation."""
@@ -97,6 +96,7 @@ class EndlessLoad:
         demand: Demand,
         limits: Mapping[str, float],
         most_tokens: float = math.inf,
+        replicas: int = 1,
     ) -> None:
         self._script = script
         self._timetable = timetable
@@ -109,7 +109,8 @@ class EndlessLoad:
         self.gave_up = False  # the server only failed
         self.ran_out = False  # `most_tokens` ended the load before it was measured
         self._tokens_left = most_tokens  # below 0 once a conversation could not be scheduled
-        self._crowding = Crowding(self._slots) if self._closed and script.replies_alike else None
+        # Users meet only on their own replica.
+        self._crowdings = [Crowding(math.ceil(self._slots / replicas)) for _ in range(replicas)]
         self._ledger = Ledger()
         self._judge = Judge(timetable, demand, self._ledger)
         self._arrivals = timetable.arrivals()
@@ -133,9 +134,10 @@ class EndlessLoad:
         """
         planned = self.planned[index]
         due_s = self._elapsed(row.due_s or 0)
-        if self._crowding and not self._is_shortened(planned):
-            max_tokens = self._crowding.reply_tokens(due_s, planned.max_tokens)
-            planned = self.planned[index] = replace(planned, max_tokens=max_tokens)
+        if self._may_be_cut(planned):
+            row.cut_tokens = self._crowdings[row.replica - 1].tokens_to_cut(due_s, planned.max_tokens)
+        if row.cut_tokens:
+            planned = self.planned[index] = replace(planned, max_tokens=planned.max_tokens - row.cut_tokens)
         row.output_tokens_asked = planned.max_tokens
         row.conversation = planned.conversation
         row.turn = planned.turn
@@ -173,6 +175,8 @@ class EndlessLoad:
             last_s = self._elapsed(row.last_token_s or 0)
             missed = bool(self._limits) and not meets(row, self._limits)
             self._ledger.reply(first_s, last_s, row.output_tokens or row.chunks, planned.max_tokens, missed)
+            if self._may_be_cut(planned):
+                self._crowdings[row.replica - 1].replied(row)
             return
         if not self._failures_in_a_row:
             self._failing_since_s = self._elapsed(row.ended_s or 0)
@@ -266,6 +270,9 @@ class EndlessLoad:
     def _is_shortened(self, planned: Planned) -> bool:
         """Says whether the request belongs to a user's first conversation in a closed loop."""
         return planned.conversation <= len(self._script.shortened)
+
+    def _may_be_cut(self, planned: Planned) -> bool:
+        return self._closed and not self._is_shortened(planned)
 
     def _only_fails(self, elapsed_s: float) -> bool:
         if self._failures_in_a_row < FEW_FAILURES or self._ledger.decoding.count:

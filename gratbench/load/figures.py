@@ -361,4 +361,5 @@ def _lengths(measured: Measured) -> Readings:
         "mean_input_len": _mean(successes(own, "input_tokens"), uncounted),
         "mean_output_len_asked": _mean(successes(own, "output_tokens_asked"), absent),
         "mean_output_len": _mean(successes(own, "output_tokens"), absent),
+        "cut_reply_share": _mean(np.sign(successes(own, "cut_tokens")), absent),
     }

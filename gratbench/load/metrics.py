@@ -61,6 +61,7 @@ LOAD_METRICS = {
     "mean_input_len": Spec("tokens"),
     "mean_output_len_asked": Spec("tokens"),
     "mean_output_len": Spec("tokens"),
+    "cut_reply_share": Spec("share"),
     "server_input_tokens": count("tokens"),
     "server_output_tokens": count("tokens"),
     "server_ttft_ms": cost("ms"),

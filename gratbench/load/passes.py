@@ -283,7 +283,7 @@ class Sender:
                 gaps_ms = np.frombuffer(gaps.read(gap_count * np.float32().itemsize), np.float32)
                 later_turns = len(templates.script.turns(template)) - 1
                 prompt = templates.prompts[template]
-                self.budget.spent += templates.script.asked_tokens[template]
+                self.budget.spent += templates.script.asked_tokens[template] - row.cut_tokens
                 # Without the whole request, our counts would cover only this turn's text, so they are left
                 # unknown.
                 if whole := histories.as_sent(prompt, row, goes_on=later_turns > 0):

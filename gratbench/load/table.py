@@ -34,6 +34,7 @@ _COUNTS = (
     "input_tokens_expected",
     "output_tokens",
     "output_tokens_asked",
+    "cut_tokens",
     "decode_steps",
     "drafts",
     "drafted_tokens",

@@ -117,6 +117,8 @@ class ServingComparer(LoadComparer):
             return f"the baseline had another {other_limits[0]}"
         if after.load == "unsettled" and after.mean(metric) is None:
             return "this run's load did not settle"
+        if _only_one_parted_crowds(before, after) and not metric.startswith("peak_"):
+            return "one side is from a release that let a closed loop's users bunch up: measure it again"
         # With fewer requests, ramping up and down takes a larger share of the run. With more requests, a
         # queue can build up that a shorter run never sees.
         old = before.config.get("serving.requests") or 0
@@ -172,3 +174,9 @@ def _may_follow_from_length(metric: str, verdict: str, config: Keys, longer: boo
         # In a closed loop, shorter replies bring more prefills between the tokens.
         return True
     return verdict == ("regressed" if longer else "improved")
+
+
+def _only_one_parted_crowds(before: Compared, after: Compared) -> bool:
+    """Says whether one side cut replies to keep its users apart, and the other's release could not."""
+    shares = [side.mean("cut_reply_share") for side in (before, after)]
+    return None in shares and any(shares)

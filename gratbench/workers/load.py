@@ -65,7 +65,13 @@ def _steady(request: Request, progress: Progress) -> dict[str, Any]:
     timetable = Timetable(**request["timetable"])
     demand = script.demand(request["max_settle_s"], request["attainment"])
     load = EndlessLoad(
-        script, timetable, request["concurrency"], demand, request["limits"], request["most_tokens"]
+        script,
+        timetable,
+        request["concurrency"],
+        demand,
+        request["limits"],
+        request["most_tokens"],
+        replicas=len(request["targets"]),
     )
     guard = CacheGuard(**request["guard"])
     payloads = RepeatedPayloads(request.pop("bodies"), script, load.planned, guard)

@@ -2,12 +2,20 @@
 
 import json
 from statistics import fmean
+from unittest import mock
 
 import pytest
 from batching import Batcher
 
+from gratbench import api
 from gratbench.load.crowding import Crowding
 from gratbench.load.dialect import with_token_limit
+from gratbench.load.endless import EndlessLoad, Script
+from gratbench.load.row import Row
+from gratbench.load.timetable import Timetable
+
+BUNCHED_TTFT_MS = 150  # of 64 users on `bunching_server` whose crowds are not parted
+PARTED_TTFT_MS = 115
 
 
 def bunching_server():
@@ -15,15 +23,23 @@ def bunching_server():
     return Batcher(step_ms=7, stream_ms=0.025, prefill_ms=14, delay_ms=45)
 
 
-def asked_lengths(run):
-    return [row["output_tokens_asked"] for row in run.rows]
+def without_cuts():
+    return mock.patch.object(Crowding, "tokens_to_cut", return_value=0)
+
+
+def file_of(folder, lengths):
+    rows = [{"prompt": f"Row {number}", "output_len": length} for number, length in enumerate(lengths)]
+    file = folder / "rows.jsonl"
+    file.write_text("\n".join(map(json.dumps, rows)))
+    return f"serving.dataset={file}"
 
 
 def test_users_who_drift_into_step_are_parted_again(simulate):
     parted = simulate(bunching_server(), "serving.concurrency=64")
-    bunched = simulate(bunching_server(), "serving.concurrency=64", "serving.ignore_eos=false")
-    assert bunched.values["mean_ttft_ms"] > 150
-    assert parted.values["mean_ttft_ms"] < 115
+    with without_cuts():
+        bunched = simulate(bunching_server(), "serving.concurrency=64")
+    assert bunched.values["mean_ttft_ms"] > BUNCHED_TTFT_MS
+    assert parted.values["mean_ttft_ms"] < PARTED_TTFT_MS
     assert parted.values["output_throughput"] == pytest.approx(bunched.values["output_throughput"], rel=0.02)
     assert parted.values["mean_concurrency_sent"] == pytest.approx(64)
 
@@ -36,13 +52,27 @@ def test_longer_windows_find_the_same_first_token_time(simulate):
     assert short.values["mean_ttft_ms"] == pytest.approx(long.values["mean_ttft_ms"], rel=0.03)
 
 
+@pytest.mark.parametrize("lengths", [[16] + [128] * 199, [121, 135] * 100], ids=["one odd row", "near"])
+def test_crowds_are_parted_where_most_replies_are_nearly_alike(simulate, tmp_path, lengths):
+    run = simulate(bunching_server(), "serving.concurrency=64", file_of(tmp_path, lengths))
+    assert run.values["mean_ttft_ms"] < PARTED_TTFT_MS
+
+
 def test_a_cut_reply_is_recorded_with_the_length_that_the_server_was_asked_for(simulate):
     run = simulate(bunching_server(), "serving.concurrency=64")
-    lengths = asked_lengths(run)
+    lengths = [row["output_tokens_asked"] for row in run.rows]
     assert lengths == [row["output_tokens"] for row in run.rows]
-    assert (min(lengths), max(lengths)) == (96, 128)
+    assert lengths == [128 - row["cut_tokens"] for row in run.rows]
+    assert (min(lengths), max(lengths)) == (112, 128)
     assert run.values["mean_output_len_asked"] == pytest.approx(fmean(lengths))
+    assert run.values["cut_reply_share"] == pytest.approx(fmean(length < 128 for length in lengths))
     assert fmean(lengths) > 0.96 * 128
+
+
+def test_a_cut_reply_meets_no_limit_that_it_would_miss_at_its_full_length(simulate):
+    run = simulate(bunching_server(), "serving.concurrency=64", "serving.slo.e2el_ms=1850")
+    assert min(row["last_token_s"] - row["sent_s"] for row in run.rows) < 1.85
+    assert run.values["slo_attainment"] == 0
 
 
 @pytest.mark.parametrize(
@@ -50,27 +80,65 @@ def test_a_cut_reply_is_recorded_with_the_length_that_the_server_was_asked_for(s
     [
         (Batcher(prefill_ms=60), ["serving.concurrency=16"]),
         (Batcher(), ["serving.concurrency=512", "serving.output_len=16"]),
+        (Batcher(), ["serving.concurrency=16", "serving.turns=3", "serving.think_ms=2000"]),
         (bunching_server(), ["serving.rate=30"]),
         (bunching_server(), ["serving.concurrency=64", "serving.requests=300", "repeats=1"]),
     ],
-    ids=["users apart", "more users than steps", "open loop", "counted"],
+    ids=["users apart", "more users than steps", "crowds cost nothing", "open loop", "counted"],
 )
-def test_no_reply_is_cut_without_a_crowd_in_a_steady_loop(simulate, server, load):
-    assert len(set(asked_lengths(simulate(server, *load)))) == 1
+def test_no_reply_is_cut_unless_crowds_slow_a_steady_loop(simulate, server, load):
+    assert simulate(server, *load).values["cut_reply_share"] == 0
 
 
 def test_replies_of_unlike_lengths_are_not_cut(simulate, tmp_path):
-    rows = [{"prompt": f"Row {number}", "output_len": 100 + 50 * (number % 2)} for number in range(200)]
-    file = tmp_path / "rows.jsonl"
-    file.write_text("\n".join(map(json.dumps, rows)))
-    run = simulate(bunching_server(), "serving.concurrency=64", f"serving.dataset={file}")
-    assert set(asked_lengths(run)) == {100, 150}
+    run = simulate(bunching_server(), "serving.concurrency=64", file_of(tmp_path, [100, 150] * 100))
+    assert run.values["cut_reply_share"] == 0
+
+
+def reply(sent_s, ttft_s):
+    first_s = sent_s + ttft_s
+    return Row(sent_s=sent_s, first_token_s=first_s, last_token_s=first_s + 0.5, chunks=128)
 
 
 def test_a_server_that_answers_all_users_together_still_gets_nearly_the_mean_length():
     crowding = Crowding(users=32)
-    lengths = [crowding.reply_tokens(float(wave), 128) for wave in range(200) for _ in range(32)]
-    assert 0.96 * 128 < fmean(lengths) < 128
+    cuts = []
+    for wave in range(200):
+        for user in range(32):
+            cuts.append(crowding.tokens_to_cut(wave, 128))
+            crowding.replied(reply(wave, ttft_s=0.01 * user))
+    assert 0.03 < fmean(cuts) / 128 < 0.035
+
+
+def test_each_replica_is_watched_for_crowds_of_its_own():
+    script = Script(max_tokens=[128], pauses_s=[None], order=[0], shortened=[])
+    timetable = Timetable(window_s=8, windows=5, window_arrivals=0)
+    load = EndlessLoad(script, timetable, 32, script.demand(None, None), limits={}, replicas=8)
+    load.schedule.started = 0
+    cuts = []
+    for request in range(640):
+        # Each replica gets its four users at once. All replicas together get them at an even pace.
+        replica = request // 4 % 8 + 1
+        row = reply(sent_s=request // 4 / 8, ttft_s=0.05 * (request % 4))
+        row.replica = replica
+        row.due_s = row.sent_s
+        index, _ = load.schedule.take()
+        load.ordered(index, row)
+        load.schedule.finish(index, row.last_token_s)
+        load.parsed(index, row)
+        cuts.append(row.cut_tokens)
+    assert sum(cut > 0 for cut in cuts[320:]) == 320 / 2
+
+
+def test_a_run_with_cuts_is_not_compared_with_one_from_before_crowds_were_parted(simulate):
+    with without_cuts():
+        earlier = simulate(bunching_server(), "serving.concurrency=64")
+    stored = next(earlier.folder.glob("*/result.json"))
+    record = json.loads(stored.read_text())
+    del record["metrics"]["cut_reply_share"]
+    stored.write_text(json.dumps(record))
+    today = simulate(bunching_server(), "serving.concurrency=64")
+    assert api.compare(api.load(today.folder), earlier.folder).verdict == "inconclusive"
 
 
 def test_a_lower_limit_also_lowers_the_users_own_minimum():
