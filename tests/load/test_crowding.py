@@ -79,7 +79,7 @@ def test_a_cut_reply_meets_no_limit_that_it_would_miss_at_its_full_length(simula
     ("server", "load"),
     [
         (Batcher(prefill_ms=60), ["serving.concurrency=16"]),
-        (Batcher(), ["serving.concurrency=512", "serving.output_len=16"]),
+        (Batcher(), ["serving.concurrency=512", "serving.output_len=16", "serving.duration_s=0.5"]),
         (Batcher(), ["serving.concurrency=16", "serving.turns=3", "serving.think_ms=2000"]),
         (bunching_server(), ["serving.rate=30"]),
         (bunching_server(), ["serving.concurrency=64", "serving.requests=300", "repeats=1"]),
