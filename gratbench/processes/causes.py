@@ -87,7 +87,7 @@ _QUOTED_ALONE = 400
 # A program goes on after lines like these, so such lines do not explain its death.
 _SURVIVED = re.compile(r"Warning: |\bWARNING\b|failed to initialize CUDA")
 _ERROR_LINE = re.compile(
-    r"\w*(?:Error|Exception): .+|\berror\b.*: .+|.*\b(?:unrecognized|invalid) option\b.*"
+    r"\w*(?:Error|Exception): .+|\berror\b.*: .+|^.*\b(?:unrecognized|invalid) option\b.*", re.MULTILINE
 )
 # These error lines only point to an earlier error.
 _NO_CAUSE = re.compile(r"See root cause above|exiting due to")
