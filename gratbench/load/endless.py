@@ -1,9 +1,8 @@
 """A load that stays on until it is judged: it feeds the schedule, keeps the ledger, and says when it ends.
 
 In an open loop, conversations arrive by the timetable. In a closed loop, a fixed number of users each start a
-new conversation when their last one ends. Each user's first conversation is shortened by a different amount,
-so that the users do not all send at the same moments: they are then *out of step*. crowding.py keeps
-them so.
+new conversation when their last one ends. `Stagger` puts those users out of step, and `Crowding` keeps them
+so.
 """
 
 import math
@@ -15,11 +14,12 @@ from itertools import chain, cycle
 from statistics import fmean
 
 from gratbench.config.serving import MOST_AT_ONCE
-from gratbench.load.crowding import Crowding
+from gratbench.crowding import Crowding, Reply
 from gratbench.load.ledger import Ledger
-from gratbench.load.row import Row, meets
+from gratbench.load.row import Row, latencies_ms, meets
 from gratbench.load.schedule import Schedule
 from gratbench.load.settling import Demand, Finding, Judge
+from gratbench.load.stagger import Stagger
 from gratbench.load.timetable import Timetable
 
 _SCHEDULED_AHEAD_S = 1.0  # longer than requests are ordered ahead
@@ -82,7 +82,7 @@ class Planned:
     template: int
     conversation: int
     turn: int
-    max_tokens: int  # the template's, unless the reply is cut to part a crowd of users
+    max_tokens: int  # the template's, unless the reply is cut to keep users out of step
 
 
 class EndlessLoad:
@@ -119,8 +119,7 @@ class EndlessLoad:
         self._coming_turns: list[float] = []  # likewise for later turns, as a heap
         self._in_flight: dict[int, Row] = {}
         self._conversations = 0
-        self._shortened_left = len(script.shortened)  # users whose shortened conversation has not ended
-        self._out_of_step_s: float | None = None
+        self._stagger = Stagger(users=len(script.shortened))
         self._failures_in_a_row = 0
         self._failing_since_s = 0.0
         self._last_end_s = 0.0
@@ -134,6 +133,8 @@ class EndlessLoad:
         """
         planned = self.planned[index]
         due_s = self._elapsed(row.due_s or 0)
+        if planned.turn == 1:
+            row.cut_tokens = self._stagger.tokens_to_cut(planned.conversation, planned.max_tokens)
         if self._may_be_cut(planned):
             row.cut_tokens = self._crowdings[row.replica - 1].tokens_to_cut(due_s, planned.max_tokens)
         if row.cut_tokens:
@@ -176,7 +177,9 @@ class EndlessLoad:
             missed = bool(self._limits) and not meets(row, self._limits)
             self._ledger.reply(first_s, last_s, row.output_tokens or row.chunks, planned.max_tokens, missed)
             if self._may_be_cut(planned):
-                self._crowdings[row.replica - 1].replied(row)
+                self._watch_for_crowds(row)
+            elif planned.turn == 1 and row.output_tokens and row.output_tokens < planned.max_tokens:
+                self._stagger.stopped_early(planned.conversation, row.output_tokens)
             return
         if not self._failures_in_a_row:
             self._failing_since_s = self._elapsed(row.ended_s or 0)
@@ -230,7 +233,7 @@ class EndlessLoad:
 
     def _judged(self, now_s: float) -> Finding | None:
         if self._closed:
-            return self._judge.closed_loop(now_s, self._out_of_step_s)
+            return self._judge.closed_loop(now_s, self._stagger.out_of_step_s)
         return self._judge.open_loop(now_s)
 
     def _supply(self, elapsed_s: float) -> None:
@@ -262,17 +265,16 @@ class EndlessLoad:
 
     def _end_conversation(self, planned: Planned, now: float) -> None:
         self._ledger.conversation_ended(self._elapsed(now))
-        if self._is_shortened(planned):
-            self._shortened_left -= 1
-            if not self._shortened_left:
-                self._out_of_step_s = self._elapsed(now)
+        self._stagger.ended(planned.conversation, self._elapsed(now))
 
-    def _is_shortened(self, planned: Planned) -> bool:
-        """Says whether the request belongs to a user's first conversation in a closed loop."""
-        return planned.conversation <= len(self._script.shortened)
+    def _watch_for_crowds(self, row: Row) -> None:
+        latencies = latencies_ms(row)
+        uncut_tokens = (row.output_tokens or row.chunks) + row.cut_tokens
+        reply = Reply(latencies["ttft_ms"], latencies.get("tpot_ms", 0), uncut_tokens)
+        self._crowdings[row.replica - 1].replied(reply)
 
     def _may_be_cut(self, planned: Planned) -> bool:
-        return self._closed and not self._is_shortened(planned)
+        return self._closed and not self._stagger.is_shortened(planned.conversation)
 
     def _only_fails(self, elapsed_s: float) -> bool:
         if self._failures_in_a_row < FEW_FAILURES or self._ledger.decoding.count:

@@ -53,7 +53,7 @@ class Row(msgspec.Struct, gc=False):
     input_tokens_expected: int | None = None  # with the chat template, by our tokenizer
     input_words: int | None = None  # the fewest tokens that any tokenizer would count
     output_tokens_asked: int | None = None
-    cut_tokens: int = 0  # by which it asked for less than the load's length, to part a crowd of users
+    cut_tokens: int = 0  # by which it asked for less than the load's length, to keep users out of step
     finish_reason: str | None = None
     http_status: int | None = None
     error: str | None = None  # one of metrics.FAILURES
@@ -88,7 +88,9 @@ def meets(row: Row, limits: Mapping[str, float]) -> bool:
     latencies["e2el_ms"] += row.slot_wait_ms
     if row.output_tokens == 1:
         latencies["tpot_ms"] = 0  # it has no TPOT to limit, whereas an unknown one meets no limit
-    if row.cut_tokens and row.output_tokens == row.output_tokens_asked:
+    if row.cut_tokens and row.output_tokens and row.output_tokens == row.output_tokens_asked:
         # A reply that we cut must not meet a limit that it would have missed at its full length.
-        latencies["e2el_ms"] += row.cut_tokens * latencies.get("tpot_ms", math.inf)
+        # Where the stream shows no TPOT, the whole wait is shared out over the tokens.
+        token_ms = latencies.get("tpot_ms", latencies["e2el_ms"] / row.output_tokens)
+        latencies["e2el_ms"] += row.cut_tokens * token_ms
     return all(latencies.get(name, math.inf) <= limit for name, limit in limits.items())

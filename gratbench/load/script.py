@@ -12,6 +12,7 @@ from gratbench.load.endless import Script
 from gratbench.load.natural import NATURAL
 from gratbench.load.payloads import CacheGuard
 from gratbench.load.prompt import Prompt
+from gratbench.load.stagger import GOLDEN_RATIO
 from gratbench.load.timetable import Timetable
 from gratbench.load.workload import Workload
 
@@ -21,7 +22,6 @@ Turns = list[Prompt]  # of one conversation
 _MOST_MEAN_ERROR = 0.03
 # Conversations are dealt like cards into hands of about this many, each with the whole range of lengths.
 _HAND = 16
-_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ def _evenly_mixed(conversations: list[Turns]) -> list[Turns]:
     """
     # Steps of the golden ratio spread evenly between 0 and 1. Counted from the end, they begin at the median.
     count = len(conversations)
-    quantiles = [(0.5 + _GOLDEN_RATIO * (count - 1 - place)) % 1 for place in range(count)]
+    quantiles = [(0.5 + GOLDEN_RATIO * (count - 1 - place)) % 1 for place in range(count)]
     places = sorted(range(count), key=quantiles.__getitem__)
     by_place = dict(zip(places, sorted(conversations, key=_size), strict=True))
     return [by_place[place] for place in range(count)]

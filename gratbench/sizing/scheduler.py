@@ -23,15 +23,22 @@ from operator import attrgetter
 from statistics import fmean
 from typing import NamedTuple
 
+from gratbench.crowding import Crowding, Reply
 from gratbench.metrics import GIB
 from gratbench.sizing.step import Gpu, Overheads, StepTime
 
 # How many requests of an open loop are simulated. This many take a fraction of a second, and keep the noise
 # of the arrivals within a few percent.
 _STEADY_ARRIVALS = 400
-# A closed loop is simulated for two requests of each user, and this many more.
-_SPARE_REQUESTS = 8
-_SETTLING_SHARE = 0.125  # of an open loop's requests, which are left out of its figures
+# A closed loop is simulated in rounds of one request of each user. Its users begin evenly spread, and take
+# some rounds to form the small crowds of a real loop. A very wide loop gets fewer rounds, to save time.
+_ROUNDS = 8
+_FEWEST_ROUNDS = 2
+_MOST_LOOP_REQUESTS = 1200
+_SPARE_REQUESTS = 8  # beyond the whole rounds
+# These shares of a steady load's requests are left out of its figures.
+_OPEN_SETTLING_SHARE = 0.125
+_CLOSED_SETTLING_SHARE = 0.5
 # vLLM chooses its batch limits by the card's memory.
 _LARGE_CARD_BYTES = 70 * GIB
 _HUGE_CARD_BYTES = 160 * GIB
@@ -99,7 +106,10 @@ class Part(NamedTuple):
 
 def steady_requests(users: int | None, replicas: int = 1) -> int:
     """Returns how many requests of a steady load to simulate. `users` is None for an open loop."""
-    return replicas * _STEADY_ARRIVALS if users is None else 2 * users + _SPARE_REQUESTS
+    if users is None:
+        return replicas * _STEADY_ARRIVALS
+    affordable = min(_ROUNDS * users, _MOST_LOOP_REQUESTS)
+    return max(_FEWEST_ROUNDS * users, affordable) + _SPARE_REQUESTS
 
 
 @dataclass(frozen=True)
@@ -179,7 +189,9 @@ class _Request:
     # How many of its tokens are already in the cache, and so need no prefill.
     prefilled: int = 0
     preempted_at: int | None = None  # how many tokens the whole run had decoded at the preemption
+    cut_tokens: int = 0  # by which its reply is shorter, to part a crowd
     first_token: float = 0
+    ttft: float = 0
     last_step: int = 0  # the step in which the request will end; set when decoding starts
 
     @property
@@ -208,6 +220,7 @@ class Scheduler:
         self._pool = pool
         self._overheads = overheads
         self._reply_s = overheads.reply_ms / 1e3
+        self._crowding: Crowding | None = None  # only a steady closed loop parts its crowds
 
         # Where each request is.
         requests = enumerate(zip(traffic.arrivals, traffic.lengths, strict=True))
@@ -260,6 +273,10 @@ class Scheduler:
     def run_steady(self, under_way: Sequence[UnderWay]) -> SimulatedRun:
         """Measures from the first token of an early request to the first token of the last request."""
         traffic = self._traffic
+        settling_share = _OPEN_SETTLING_SHARE
+        if traffic.concurrency and not traffic.rate:
+            self._crowding = Crowding(traffic.concurrency)
+            settling_share = _CLOSED_SETTLING_SHARE
         # Requests under way get negative numbers, as they are older than the traffic's requests.
         for number, earlier in enumerate(under_way, start=-len(under_way)):
             request = self._new_request(number, earlier.input_len, earlier.output_len, sent=0, ready=0)
@@ -273,10 +290,7 @@ class Scheduler:
             self._host_free = self._waiting[0].ready
 
         requests = len(traffic.lengths)
-        settling = _SETTLING_SHARE * requests
-        if traffic.concurrency and not traffic.rate:  # a closed loop settles once each user has been served
-            settling = min(traffic.concurrency, requests // 2)
-        start = self._totals_after(settling)
+        start = self._totals_after(settling_share * requests)
         end = self._totals_after(requests)
 
         seconds = end.seconds - start.seconds
@@ -340,7 +354,9 @@ class Scheduler:
         for place, due in enumerate(together, start=1):
             later_requests = len(together) - place
             ready = self._server_free - intake_s / 2 * later_requests / len(together)
-            request = self._new_request(due.number, due.input_len, due.output_len, sent, ready)
+            cut_tokens = self._crowding.tokens_to_cut(sent, due.output_len) if self._crowding else 0
+            request = self._new_request(due.number, due.input_len, due.output_len - cut_tokens, sent, ready)
+            request.cut_tokens = cut_tokens
             request.prefilled = self._traffic.cached_tokens(due.input_len)
             self._waiting.append(request)
 
@@ -459,15 +475,25 @@ class Scheduler:
         received = now + self._reply_s + self._wait_behind_streams_s()
         for request in self._just_prefilled:
             request.first_token = now
-            self._ttfts.append(received - request.sent)
+            request.ttft = received - request.sent
+            self._ttfts.append(request.ttft)
         for request in self._ended:
             was_seen_whole = request.number >= 0
-            if was_seen_whole and request.output_len > 1:
-                self._tpots.append((now - request.first_token) / (request.output_len - 1))
+            if was_seen_whole:
+                self._note_reply(request, now)
         if self._ended:
             self._send(len(self._ended), since=received)
         self._just_prefilled = []
         self._ended = []
+
+    def _note_reply(self, request: _Request, now: float) -> None:
+        tpot = 0.0
+        if request.output_len > 1:
+            tpot = (now - request.first_token) / (request.output_len - 1)
+            self._tpots.append(tpot)
+        if self._crowding:
+            uncut_tokens = request.output_len + request.cut_tokens
+            self._crowding.replied(Reply(1000 * request.ttft, 1000 * tpot, uncut_tokens))
 
     def _wait_behind_streams_s(self) -> float:
         """A request waits behind the streams only while the API server is sending their tokens."""

@@ -1,6 +1,7 @@
 """The users of a closed loop stay out of step."""
 
 import json
+from dataclasses import replace
 from statistics import fmean
 from unittest import mock
 
@@ -8,14 +9,15 @@ import pytest
 from batching import Batcher
 
 from gratbench import api
-from gratbench.load.crowding import Crowding
+from gratbench.crowding import Crowding, Reply
 from gratbench.load.dialect import with_token_limit
 from gratbench.load.endless import EndlessLoad, Script
-from gratbench.load.row import Row
+from gratbench.load.row import Row, meets
 from gratbench.load.timetable import Timetable
 
 BUNCHED_TTFT_MS = 150  # of 64 users on `bunching_server` whose crowds are not parted
 PARTED_TTFT_MS = 115
+WAVES_TTFT_MS = 780  # of the same users if they all begin together
 
 
 def bunching_server():
@@ -63,16 +65,32 @@ def test_a_cut_reply_is_recorded_with_the_length_that_the_server_was_asked_for(s
     lengths = [row["output_tokens_asked"] for row in run.rows]
     assert lengths == [row["output_tokens"] for row in run.rows]
     assert lengths == [128 - row["cut_tokens"] for row in run.rows]
-    assert (min(lengths), max(lengths)) == (112, 128)
+    assert (min(lengths), max(lengths)) == (118, 128)
     assert run.values["mean_output_len_asked"] == pytest.approx(fmean(lengths))
     assert run.values["cut_reply_share"] == pytest.approx(fmean(length < 128 for length in lengths))
     assert fmean(lengths) > 0.96 * 128
 
 
 def test_a_cut_reply_meets_no_limit_that_it_would_miss_at_its_full_length(simulate):
-    run = simulate(bunching_server(), "serving.concurrency=64", "serving.slo.e2el_ms=1850")
-    assert min(row["last_token_s"] - row["sent_s"] for row in run.rows) < 1.85
+    run = simulate(bunching_server(), "serving.concurrency=64", "serving.slo.e2el_ms=1900")
+    assert min(row["last_token_s"] - row["sent_s"] for row in run.rows) < 1.9
     assert run.values["slo_attainment"] == 0
+
+
+@pytest.mark.parametrize("hidden", [{"held_back": True}, {"unstreamed_tokens": None}], ids=str)
+def test_a_cut_reply_that_shows_no_tpot_is_judged_by_its_whole_wait(hidden):
+    times = {"sent_s": 0, "first_token_s": 0.9, "last_token_s": 1}
+    row = Row(**times, output_tokens=100, output_tokens_asked=100, cut_tokens=10, **hidden)
+    assert meets(row, {"e2el_ms": 1101})
+    assert not meets(row, {"e2el_ms": 1099})
+
+
+def test_users_whose_replies_end_alike_and_long_before_their_limit_begin_out_of_step(simulate):
+    server = replace(bunching_server(), stops_after=128)
+    run = simulate(server, "serving.concurrency=64", "serving.output_len=1024", "serving.ignore_eos=false")
+    assert run.values["mean_ttft_ms"] < WAVES_TTFT_MS / 3
+    assert run.values["cut_reply_share"] == 0
+    assert {row["output_tokens"] for row in run.rows} == {128}
 
 
 @pytest.mark.parametrize(
@@ -106,8 +124,8 @@ def test_a_server_that_answers_all_users_together_still_gets_nearly_the_mean_len
     for wave in range(200):
         for user in range(32):
             cuts.append(crowding.tokens_to_cut(wave, 128))
-            crowding.replied(reply(wave, ttft_s=0.01 * user))
-    assert 0.03 < fmean(cuts) / 128 < 0.035
+            crowding.replied(Reply(ttft_ms=10 * user, tpot_ms=4, uncut_tokens=128))
+    assert 0.05 < fmean(cuts) / 128 < 0.0625
 
 
 def test_each_replica_is_watched_for_crowds_of_its_own():
