@@ -5,3 +5,4 @@ model.weights: random
 training:
   dataset: synthetic-short
   optimizer: adamw_8bit
+  steps: 4

@@ -77,7 +77,7 @@ class _Tuning:
             return self._outcome("at_ceiling")
         while True:
             self._explore()
-            leader = self._search.leader()
+            leader = self._leader_to_prove()
             if stop := self._why_no_proof(leader):
                 return self._outcome(stop)
             if not self._passes_gate(leader):
@@ -110,7 +110,7 @@ class _Tuning:
         hopeless_below = (1 - CLEAR_LOSS) * leading if leading else None
         # A slow loser must not use up the time of the proof.
         left_s = self._bench.seconds_left
-        most_seconds = left_s - self._seconds_to_prove(leader)
+        most_seconds = left_s - _TIME_MARGIN * self._seconds_to_prove(leader)
         if self._timing.is_first_guess:  # which may be far too high
             most_seconds = max(most_seconds, min(left_s, _SLOW_TRIAL * self._timing.trial_s))
         reading = self._bench.measure(Order(candidate, "search", most_seconds, leading, hopeless_below))
@@ -142,6 +142,17 @@ class _Tuning:
 
     # The proof
 
+    def _leader_to_prove(self) -> Candidate:
+        """Returns the leader, or the best candidate that can still be proved if the leader is too slow."""
+        leader = self._search.leader()
+        if self._why_no_proof(leader) != "out_of_time":
+            return leader
+        next_best = self._search.leader(among=self._has_time_to_prove)
+        return leader if self._why_no_proof(next_best) else next_best
+
+    def _has_time_to_prove(self, candidate: Candidate) -> bool:
+        return self._bench.seconds_left >= self._seconds_to_prove(candidate)
+
     def _why_no_proof(self, leader: Candidate) -> Stop | None:
         search = self._search
         if search.missed_limits(leader) or not search.figure_of(leader):
@@ -149,7 +160,7 @@ class _Tuning:
         holds_what_own_misses = search.missed_limits(OWN)
         if leader == OWN or (search.lead_over_own(leader) < _LEAST_LEAD and not holds_what_own_misses):
             return "no_lead"
-        if self._bench.seconds_left < self._seconds_to_prove(leader):
+        if not self._has_time_to_prove(leader):
             return "out_of_time"
         return None
 

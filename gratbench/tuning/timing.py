@@ -40,4 +40,5 @@ class Timing:
         if self.is_first_guess:
             return self._first.seconds
         start_up_s = median(trial.reading.seconds - trial.reading.measuring_s for trial in self._later)
-        return start_up_s + self._first.measuring_s
+        # Other settings may start slowly, but the user's own take no longer than they did at first.
+        return min(start_up_s + self._first.measuring_s, self._first.seconds)

@@ -157,6 +157,34 @@ def test_time_is_set_aside_for_slow_settings_of_the_users():
     assert bench.seconds_left >= 0
 
 
+def test_a_leader_that_is_too_slow_to_prove_gives_way_to_the_next_best():
+    class SlowToStart(SimulatedBench):
+        def measure(self, order):
+            longer_s = 2 * START_S if changes(idle="on") <= order.candidate else 0
+            self.seconds_left -= longer_s
+            reading = super().measure(order)
+            return replace(reading, seconds=reading.seconds + longer_s)
+
+    engine = engine_of(SLOTS, IDLE, gains={"slots=2": 2, "idle=on": 1.2})
+    outcome, bench = tuned(engine, minutes=12 * START_S / 60, kind=SlowToStart)
+    assert changes(idle="on") <= outcome.search.leader()
+    assert outcome.winner == changes(slots="2")
+    assert bench.seconds_left >= 0
+
+
+def test_a_trial_that_is_stopped_for_time_leaves_enough_for_the_proof():
+    class Hanging(SimulatedBench):
+        def measure(self, order):
+            if not changes(idle="on") <= order.candidate:
+                return super().measure(order)
+            seconds = order.most_seconds + 5  # an engine takes a moment to stop
+            self.seconds_left -= seconds
+            return Reading(seconds)
+
+    outcome, _ = tuned(engine_of(SLOTS, IDLE, gains={"slots=2": 2}), minutes=12, kind=Hanging)
+    assert outcome.winner == changes(slots="2")
+
+
 def test_a_fidelity_check_that_runs_out_of_time_asks_for_more():
     class SlowCheck(SimulatedBench):
         def keeps_answers(self, candidate):
