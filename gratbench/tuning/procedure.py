@@ -20,6 +20,9 @@ _USUAL_PAIRS = 6
 _MOST_TIMES_USUAL = 5  # a longer budget allows more starts, up to this many times the usual numbers
 _PROOF_SHARE = 0.4  # of the budget, unless the fewest pairs take longer
 _TIME_MARGIN = 1.05  # a start may take a little longer than the earlier ones did
+# A start is often quicker than the search's first one with those settings, which compiled their kernels. So a
+# proof is begun even if only this share of its expected time is left.
+_LEAST_SHARE_OF_PROOF_TIME = 0.8
 _SLOW_TRIAL = 2  # times the usual time of a trial
 _FIDELITY_STARTS = 2  # one for the user's settings, and one for the leader
 # A smaller lead is not worth a proof, as the drift between starts would hide it.
@@ -145,7 +148,7 @@ class _Tuning:
     def _leader_to_prove(self) -> Candidate:
         """Returns the leader, or the best candidate that can still be proved if the leader is too slow."""
         leader = self._search.leader()
-        if self._why_no_proof(leader) != "out_of_time":
+        if self._has_time_to_prove(leader):
             return leader
         next_best = self._search.leader(among=self._has_time_to_prove)
         return leader if self._why_no_proof(next_best) else next_best
@@ -160,7 +163,7 @@ class _Tuning:
         holds_what_own_misses = search.missed_limits(OWN)
         if leader == OWN or (search.lead_over_own(leader) < _LEAST_LEAD and not holds_what_own_misses):
             return "no_lead"
-        if not self._has_time_to_prove(leader):
+        if self._bench.seconds_left < _LEAST_SHARE_OF_PROOF_TIME * self._seconds_to_prove(leader):
             return "out_of_time"
         return None
 

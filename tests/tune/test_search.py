@@ -172,6 +172,18 @@ def test_a_leader_that_is_too_slow_to_prove_gives_way_to_the_next_best():
     assert bench.seconds_left >= 0
 
 
+def test_a_proof_is_begun_if_it_fits_once_the_kernels_are_compiled():
+    class Compiling(SimulatedBench):
+        def measure(self, order):
+            compiling_s = 0.2 * START_S if order.phase == "search" else 0
+            self.seconds_left -= compiling_s
+            reading = super().measure(order)
+            return replace(reading, seconds=reading.seconds + compiling_s)
+
+    outcome, _ = tuned(engine_of(SLOTS, gains={"slots=2": 2}), minutes=8.5 * START_S / 60, kind=Compiling)
+    assert outcome.winner == changes(slots="2")
+
+
 def test_a_trial_that_is_stopped_for_time_leaves_enough_for_the_proof():
     class Hanging(SimulatedBench):
         def measure(self, order):
