@@ -3,7 +3,6 @@
 python benchmarks/steady_predictions.py predict FILE        needs no GPU; commit FILE before measuring
 python benchmarks/steady_predictions.py measure FILE DIR    on an H100 or H200; skips the models that DIR has
 python benchmarks/steady_predictions.py table FILE DIR      needs no GPU; DIR holds sweeps or their pins
-python benchmarks/steady_predictions.py seen DIR            today's errors at points that did set constants
 
 vLLM serves dummy weights, so nothing is downloaded but a tokenizer. As many servers start together as the
 card holds, and then take load in turn. Further KEY=VALUE words go to gratbench.
@@ -84,29 +83,29 @@ def closed_loop(streams: int, prompt: int, reply: int) -> Load:
 @cache
 def models() -> dict[str, Model]:
     first_loads = [
-        closed_loop(1, prompt=4000, reply=80),
-        closed_loop(4, prompt=240, reply=112),
-        closed_loop(10, prompt=2000, reply=128),
-        closed_loop(16, prompt=1000, reply=96),
-        closed_loop(40, prompt=350, reply=128),
-        closed_loop(128, prompt=200, reply=128),
+        closed_loop(1, prompt=2500, reply=96),
+        closed_loop(3, prompt=160, reply=128),
+        closed_loop(8, prompt=1600, reply=112),
+        closed_loop(20, prompt=800, reply=128),
+        closed_loop(48, prompt=280, reply=112),
+        closed_loop(128, prompt=110, reply=128),
     ]
     second_loads = [
-        closed_loop(1, prompt=200, reply=96),
-        closed_loop(2, prompt=5000, reply=64),
-        closed_loop(6, prompt=1200, reply=96),
-        closed_loop(24, prompt=900, reply=64),
-        closed_loop(64, prompt=300, reply=64),
-        closed_loop(128, prompt=128, reply=80),
+        closed_loop(1, prompt=320, reply=112),
+        closed_loop(2, prompt=3500, reply=96),
+        closed_loop(5, prompt=900, reply=80),
+        closed_loop(16, prompt=1300, reply=96),
+        closed_loop(56, prompt=240, reply=96),
+        closed_loop(128, prompt=100, reply=96),
     ]
     in_awq = {"dtype": "float16", "quantization_config": AWQ}
     in_bf16 = {"dtype": "bfloat16"}
-    # In this order, two fit an H100 together.
+    # In this order, two fit an H100 together. All four fit an H200.
     return {
         "qwen3-30b-a3b": Model(model_config("qwen3-30b-a3b") | in_bf16, "bf16", first_loads),
         "llama-3.1-8b": Model(model_config("llama-3.1-8b") | in_awq, "awq", first_loads),
         "qwen1.5-moe-a2.7b": Model(QWEN_MOE | in_bf16, "bf16", second_loads),
-        "qwen3-32b": Model(model_config("qwen3-32b") | in_awq, "awq", second_loads),
+        "qwen3-14b": Model(model_config("qwen3-14b") | in_awq, "awq", second_loads),
     }
 
 
@@ -247,19 +246,6 @@ def measure(card: Card, program: str, folder: Path, overrides: list[str]) -> Non
                 send_loads(name, servers[name].url, card, folder, overrides)
 
 
-def seen_predictions(folder: Path) -> list[Point]:
-    """Returns today's predictions for the loads that were measured in `folder`."""
-    points = []
-    for name, model in models().items():
-        for measured in valid_points(folder, name, "serving"):
-            prompt = round(measured.mean("mean_input_len") or 0)
-            load = closed_loop(
-                measured.config["serving.concurrency"], prompt, measured.config["serving.output_len"]
-            )
-            points.append(predicted_point(name, model, load))
-    return points
-
-
 def steady_pairs(points: list[Point], folder: Path) -> list[tuple[Point, PinnedPoint]]:
     """Returns each point that settled, as its prediction for the card that ran it and its measurement."""
     pairs = []
@@ -319,7 +305,7 @@ def main() -> bool:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
-    parser.add_argument("action", choices=("predict", "measure", "table", "seen"))
+    parser.add_argument("action", choices=("predict", "measure", "table"))
     parser.add_argument("file", type=Path)
     parser.add_argument("folder", type=Path, nargs="?", default=Path("results/steady-predictions"))
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
@@ -329,9 +315,6 @@ def main() -> bool:
     if args.action == "predict":
         rows = ",\n".join(f"  {json.dumps(point)}" for point in predictions())
         args.file.write_text(f"[\n{rows}\n]\n")
-        return True
-    if args.action == "seen":
-        print_points(steady_pairs(seen_predictions(args.file), args.file))
         return True
     points = json.loads(args.file.read_text())
     if points != predictions():

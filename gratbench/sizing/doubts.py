@@ -18,7 +18,7 @@ PIPELINE_PARALLELISM = "pipeline parallelism"
 # The constants were set on dense models in 16 and 8 bits, on these cards.
 _MEASURED_CARDS = ("H100", "H200")
 MEASURED_KERNELS = ("16-bit", "FP8")
-_FITTED_KERNELS = ("Machete", "16-bit expert")  # on those cards, each was fitted to a single model
+_FITTED_KERNELS = ("Machete", "16-bit expert")  # on those cards, each was measured on two models
 _MEASURED_ERRORS = Errors(tpot=0.15, ttft=0.25)
 _ONE_UNKNOWN_ERRORS = Errors(tpot=0.25, ttft=0.25)  # the card, the kernel or the host is new
 _TWO_UNKNOWNS_ERRORS = Errors(tpot=0.35, ttft=0.45)  # a new kernel on a new card, or several cards
@@ -72,7 +72,7 @@ def _doubt_about_kernel(kernel: str, is_measured_card: bool, prompt: int) -> Dou
         errors = _NO_EVIDENCE_ERRORS if prompt > _LONG_PROMPT else _TWO_UNKNOWNS_ERRORS
         return Doubt(errors, "vLLM may pick Triton or a faster kernel for gpt-oss's attention")
     if is_measured_card and kernel in _FITTED_KERNELS:
-        why = f"the kernels for {_purpose(kernel)} were measured on one model only"
+        why = f"the kernels for {_purpose(kernel)} were measured on two models only"
         return Doubt(_ONE_UNKNOWN_ERRORS, why)
     errors = _ONE_UNKNOWN_ERRORS if is_measured_card else _TWO_UNKNOWNS_ERRORS
     return Doubt(

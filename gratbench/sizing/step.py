@@ -45,6 +45,9 @@ _QUANTIZING_KERNELS = 4  # a layer has this many more if it quantizes its activa
 # A layer of experts costs the host as much as this many more launches, as Triton launches its kernels from
 # Python. Their time on the card is the Kernel's `start_us`.
 _ROUTING_KERNELS = 15
+# vLLM runs a shared expert inside the routed experts' operator, where torch.compile does not reach. So it is
+# launched module by module from Python, which costs as much as this many launches.
+_SHARED_EXPERT_KERNELS = 18
 # This many of a layer's kernels are attention's, which run in a CUDA graph only in a step without prompts.
 _ATTENTION_KERNELS = 5
 _MOST_GRAPH_TOKENS = 512  # a larger step has no CUDA graph
@@ -227,6 +230,7 @@ class StepTime:
         self._fixed_s = (kernels * overheads.kernel_us + starts_us) / 1e6
         if arch.experts:
             kernels += arch.layers * _ROUTING_KERNELS
+            kernels += _layers_with_shared_experts(arch) * _SHARED_EXPERT_KERNELS
         self._launch_all_s = kernels * overheads.launch_us / 1e6
         self._launch_attention_s = arch.layers * _ATTENTION_KERNELS * overheads.launch_us / 1e6
 
@@ -403,6 +407,14 @@ def _exchange_time(arch: Architecture, layout: Layout, gpu: Gpu, luck: int) -> _
 def _ends_a_block(arch: Architecture, matmul: Matmul) -> bool:
     """Says whether this is the last matrix of an attention block, a recurrent block or an MLP."""
     return matmul.role in ("o", "down") or (matmul.role == "linear" and matmul.outputs == arch.hidden)
+
+
+def _layers_with_shared_experts(arch: Architecture) -> int:
+    """Counts the layers in which every token passes an MLP beside the experts that it chooses."""
+    mlp_ends = [matmul for matmul in arch.matmuls if matmul.role == "down"]
+    routed = {layer for matmul in mlp_ends if matmul.routed for layer in matmul.layers}
+    shared = {layer for matmul in mlp_ends if not matmul.routed for layer in matmul.layers}
+    return len(routed & shared)
 
 
 def _blocks(arch: Architecture, matmuls: Sequence[Matmul]) -> int:

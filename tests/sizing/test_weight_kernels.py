@@ -75,3 +75,13 @@ def test_qlora_s_unpacking_weighs_most_on_short_rows():
         return qlora.value / lora.value
 
     assert slowdown(512) > slowdown(4096) > 1
+
+
+def test_a_shared_expert_costs_the_host_time_only_outside_a_cuda_graph():
+    arch = read_model("qwen3-30b-a3b").arch
+    routed_down = next(matmul for matmul in arch.matmuls if matmul.routed and matmul.role == "down")
+    shared_down = replace(routed_down, routed=False, count=arch.layers, active=arch.layers)
+    with_shared = replace(arch, matmuls=(*arch.matmuls, shared_down))
+    plain, shared = (Setup(one, catalogued_gpu(find_card("h200"))).step() for one in (arch, with_shared))
+    assert shared.on_host(8, prompt_tokens=1000) > 1.5 * plain.on_host(8, prompt_tokens=1000)
+    assert shared.on_host(8, prompt_tokens=100) == plain.on_host(8, prompt_tokens=100)
