@@ -1,8 +1,9 @@
 # QLoRA of Qwen3-4B on short rows, from the usual recipe.
-#     python -m gratbench tune +experiment=benchmarks/tune-qlora.yaml --minutes 15
+#     python -m gratbench tune +experiment=benchmarks/tune-qlora.yaml --minutes 10
 stages: [training]
 model.weights: random
 training:
   dataset: synthetic-short
   optimizer: adamw_8bit
-  steps: 4
+  steps: 2
+  warmup: 2
