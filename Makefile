@@ -42,7 +42,7 @@ $(REQUIRE_PYTHON)$(if $(DRIVER),$(REQUIRE_COMPILER)$(REQUIRE_HEADERS))$(WARN_OF_
 $(PYTHON) requirements/install.py venv $(@D) $(if $(call foreign,$(@D)),--clear)
 endef
 
-.PHONY: benchmark bandwidth vram serving training install environments test test-quick lint pins anew
+.PHONY: benchmark bandwidth vram serving training install environments test test-slow test-beside test-quick lint pins anew
 
 benchmark: install $(ENGINE_ENVIRONMENTS)
 	$(BENCHMARK) $(ARGS)
@@ -58,13 +58,22 @@ install: $(OWN_ENVIRONMENT)
 # The newest vLLM and Unsloth conflict, so each gets an environment, where gratbench looks for it.
 environments: .venv-vllm/installed .venv-unsloth/installed
 
+PYTEST = OMP_NUM_THREADS=1 RAYON_NUM_THREADS=1 .venv/bin/python -m pytest
 # Two workers of one thread each, so that a timed test has a core to itself.
-PYTEST = OMP_NUM_THREADS=1 RAYON_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses 2 --dist loadgroup
+TWO_WORKERS = --numprocesses 2 --dist loadgroup
+
+# The slow tests often wait for a server. The quick ones use that time, at a priority that disturbs no timing.
 test: install
-	$(PYTEST)
+	$(MAKE) --no-print-directory --jobs 2 --keep-going test-slow test-beside
+
+test-slow: install
+	$(PYTEST) $(TWO_WORKERS) -m slow
+
+test-beside: install
+	nice env $(PYTEST) -m 'not slow'
 
 test-quick: install
-	$(PYTEST) -m 'not slow'
+	$(PYTEST) $(TWO_WORKERS) -m 'not slow'
 
 lint: install
 	.venv/bin/ruff check .

@@ -50,10 +50,9 @@ def pytest_collection_modifyitems(items):
         if SLOW_FIXTURES.intersection(item.fixturenames) or item.name in SLOW_TESTS:
             item.add_marker("slow")
         if item.get_closest_marker("timed"):
+            item.add_marker("slow")  # `make test` gives the others a lower priority
             assert not item.get_closest_marker("xdist_group"), f"{item.nodeid} can be in only one group"
             item.add_marker(pytest.mark.xdist_group("timed"))
-    # The quick ones come last, so that both workers end together.
-    items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 def pytest_collection_finish():
