@@ -64,7 +64,7 @@ TWO_WORKERS = --numprocesses 2 --dist loadgroup
 
 # The slow tests often wait for a server. The quick ones use that time, at a priority that disturbs no timing.
 test: install
-	$(MAKE) --no-print-directory --jobs 2 --keep-going test-slow test-beside
+	$(MAKE) --no-print-directory --assume-old install --jobs 2 --keep-going test-slow test-beside
 
 test-slow: install
 	$(PYTEST) $(TWO_WORKERS) -m slow
