@@ -1,10 +1,10 @@
-# Long prompts under a tight limit on the time per token, at a rate that vLLM's defaults just fail to hold.
+# Long prompts under a tight limit on the time per token, at a rate that vLLM's defaults are predicted to miss.
 #     python -m gratbench tune +experiment=benchmarks/tune-vllm.yaml --minutes 25
 defaults:
   - override /model: qwen3-8b
 model.weights: random
 serving:
-  rate: 5
+  rate: 5.5
   input_len: 4096
   output_len: 128
   slo: {ttft_ms: 1500, tpot_ms: 25}

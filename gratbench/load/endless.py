@@ -134,7 +134,7 @@ class EndlessLoad:
         planned = self.planned[index]
         due_s = self._elapsed(row.due_s or 0)
         if planned.turn == 1:
-            row.cut_tokens = self._stagger.tokens_to_cut(planned.conversation, planned.max_tokens)
+            row.cut_tokens = self._stagger.opened(planned.conversation, planned.max_tokens)
         if self._may_be_cut(planned):
             row.cut_tokens = self._crowdings[row.replica - 1].tokens_to_cut(due_s, planned.max_tokens)
         if row.cut_tokens:
@@ -170,6 +170,8 @@ class EndlessLoad:
     def parsed(self, index: int, row: Row) -> None:
         """Takes a request that has ended, once its row is complete."""
         planned = self.planned.pop(index)
+        if planned.turn == 1:
+            self._tell_stagger(planned, row)
         if row.error is None:
             self._failures_in_a_row = 0
             first_s = self._elapsed(row.first_token_s or 0)
@@ -178,8 +180,6 @@ class EndlessLoad:
             self._ledger.reply(first_s, last_s, row.output_tokens or row.chunks, planned.max_tokens, missed)
             if self._may_be_cut(planned):
                 self._watch_for_crowds(row)
-            elif planned.turn == 1 and row.output_tokens and row.output_tokens < planned.max_tokens:
-                self._stagger.stopped_early(planned.conversation, row.output_tokens)
             return
         if not self._failures_in_a_row:
             self._failing_since_s = self._elapsed(row.ended_s or 0)
@@ -266,6 +266,15 @@ class EndlessLoad:
     def _end_conversation(self, planned: Planned, now: float) -> None:
         self._ledger.conversation_ended(self._elapsed(now))
         self._stagger.ended(planned.conversation, self._elapsed(now))
+
+    def _tell_stagger(self, planned: Planned, row: Row) -> None:
+        now_s = self._elapsed(row.ended_s or 0)
+        if row.error:
+            self._stagger.failed(planned.conversation, now_s, planned.max_tokens)
+            return
+        tokens = row.output_tokens or row.chunks
+        early_tokens = tokens if tokens < planned.max_tokens else None
+        self._stagger.replied(planned.conversation, now_s, early_tokens)
 
     def _watch_for_crowds(self, row: Row) -> None:
         latencies = latencies_ms(row)

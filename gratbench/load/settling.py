@@ -85,7 +85,7 @@ class Judge:
     def closed_loop(self, now: float, out_of_step_s: float | None) -> Finding | None:
         """Judges a closed loop at the end of a step. Returns None while the load needs more time.
 
-        `out_of_step_s` is when the last shortened conversation ended, if it has.
+        `out_of_step_s` is when the last user was put out of step, if all have been.
         """
         start = now - self._timetable.cycle_s
         if start < self._timetable.step_s / 2:

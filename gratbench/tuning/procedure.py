@@ -23,6 +23,8 @@ _TIME_MARGIN = 1.05  # a start may take a little longer than the earlier ones di
 # A start is often quicker than the search's first one with those settings, which compiled their kernels. So a
 # proof is begun even if only this share of its expected time is left.
 _LEAST_SHARE_OF_PROOF_TIME = 0.8
+# Such a proof goes before one that surely fits only if its candidate gains this many times as much.
+_LEAD_WORTH_A_RISK = 2
 _SLOW_TRIAL = 2  # times the usual time of a trial
 _FIDELITY_STARTS = 2  # one for the user's settings, and one for the leader
 # A smaller lead is not worth a proof, as the drift between starts would hide it.
@@ -151,7 +153,11 @@ class _Tuning:
         if self._has_time_to_prove(leader):
             return leader
         next_best = self._search.leader(among=self._has_time_to_prove)
-        return leader if self._why_no_proof(next_best) else next_best
+        if self._why_no_proof(next_best):
+            return leader
+        lead = self._search.lead_over_own
+        is_worth_the_risk = lead(leader) > _LEAD_WORTH_A_RISK * lead(next_best)
+        return leader if is_worth_the_risk and self._why_no_proof(leader) is None else next_best
 
     def _has_time_to_prove(self, candidate: Candidate) -> bool:
         return self._bench.seconds_left >= self._seconds_to_prove(candidate)

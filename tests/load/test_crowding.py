@@ -13,6 +13,7 @@ from gratbench.crowding import Crowding, Reply
 from gratbench.load.dialect import with_token_limit
 from gratbench.load.endless import EndlessLoad, Script
 from gratbench.load.row import Row, meets
+from gratbench.load.stagger import Stagger
 from gratbench.load.timetable import Timetable
 
 BUNCHED_TTFT_MS = 150  # of 64 users on `bunching_server` whose crowds are not parted
@@ -85,12 +86,42 @@ def test_a_cut_reply_that_shows_no_tpot_is_judged_by_its_whole_wait(hidden):
     assert not meets(row, {"e2el_ms": 1099})
 
 
-def test_users_whose_replies_end_alike_and_long_before_their_limit_begin_out_of_step(simulate):
-    server = replace(bunching_server(), stops_after=128)
+@pytest.mark.parametrize("faults", [{}, {"outage": (0.5, 2.5)}], ids=["sound", "down at first"])
+def test_users_whose_replies_end_alike_and_long_before_their_limit_begin_out_of_step(simulate, faults):
+    server = replace(bunching_server(), stops_after=128, **faults)
     run = simulate(server, "serving.concurrency=64", "serving.output_len=1024", "serving.ignore_eos=false")
     assert run.values["mean_ttft_ms"] < WAVES_TTFT_MS / 3
     assert run.values["cut_reply_share"] == 0
     assert {row["output_tokens"] for row in run.rows} == {128}
+
+
+def test_a_user_is_staggered_again_even_if_it_sends_before_its_reply_is_read():
+    stagger = Stagger(users=2)
+    for conversation in (1, 2):
+        stagger.opened(conversation, 1000)
+    stagger.ended(2, now_s=1)
+    assert stagger.opened(3, 1000) == 0
+    stagger.replied(2, now_s=1, early_tokens=100)
+    stagger.replied(1, now_s=2, early_tokens=None)
+    stagger.ended(1, now_s=2)
+    assert stagger.opened(4, 1000) == 0  # this is the other user's
+    stagger.ended(3, now_s=3)
+    assert 900 <= stagger.opened(5, 1000) < 1000
+    assert stagger.out_of_step_s is None
+    stagger.replied(5, now_s=4, early_tokens=None)
+    assert stagger.out_of_step_s == 4
+
+
+def test_a_user_who_fails_for_ever_does_not_keep_the_windows_from_beginning():
+    stagger = Stagger(users=2)
+    stagger.opened(1, 100)
+    stagger.replied(1, now_s=1, early_tokens=None)
+    for conversation in range(2, 30):
+        stagger.opened(conversation, 100)
+        stagger.failed(conversation, now_s=conversation, asked_tokens=50)
+        stagger.ended(conversation, now_s=conversation)
+    stagger.ended(1, now_s=1)
+    assert stagger.out_of_step_s == 10
 
 
 @pytest.mark.parametrize(

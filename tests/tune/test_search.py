@@ -172,6 +172,20 @@ def test_a_leader_that_is_too_slow_to_prove_gives_way_to_the_next_best():
     assert bench.seconds_left >= 0
 
 
+def test_a_far_better_leader_is_proved_if_only_its_first_start_was_slow():
+    class Compiling(SimulatedBench):
+        def measure(self, order):
+            compiles = order.phase == "search" and changes(idle="on") <= order.candidate
+            compiling_s = 0.4 * START_S if compiles else 0
+            self.seconds_left -= compiling_s
+            reading = super().measure(order)
+            return replace(reading, seconds=reading.seconds + compiling_s)
+
+    engine = engine_of(SLOTS, IDLE, gains={"slots=2": 1.15, "idle=on": 3})
+    outcome, _ = tuned(engine, minutes=10 * START_S / 60, kind=Compiling)
+    assert changes(idle="on") <= outcome.winner
+
+
 def test_a_proof_is_begun_if_it_fits_once_the_kernels_are_compiled():
     class Compiling(SimulatedBench):
         def measure(self, order):

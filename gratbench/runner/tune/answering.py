@@ -149,6 +149,9 @@ def _notes(outcome: Outcome, entries: list[TrialEntry]) -> Iterator[str]:
             yield f"{entry.label} is not recommended, as it failed the fidelity gate: {entry.reason}."
         elif entry.phase == "fidelity" and entry.status != "ok":
             yield f"The answers of {entry.label} could not be checked: {entry.reason}."
+    leader = search.leader()
+    if isinstance(outcome.result, Proof) and outcome.result.candidate != leader:
+        yield f"{search.space.label(leader)} was ahead in the search, but the time left went to this proof."
     at_ceiling = any(trial.reading.at_ceiling for trial in search.trials)
     untried = [
         f"{one.name}={','.join(values)}" for one in search.space.settings if (values := search.untried(one))
