@@ -177,7 +177,7 @@ class EndlessLoad:
             first_s = self._elapsed(row.first_token_s or 0)
             last_s = self._elapsed(row.last_token_s or 0)
             missed = bool(self._limits) and not meets(row, self._limits)
-            self._ledger.reply(first_s, last_s, row.output_tokens or row.chunks, planned.max_tokens, missed)
+            self._ledger.reply(first_s, last_s, row.reply_tokens, planned.max_tokens, missed)
             if self._may_be_cut(planned):
                 self._watch_for_crowds(row)
             return
@@ -272,13 +272,12 @@ class EndlessLoad:
         if row.error:
             self._stagger.failed(planned.conversation, now_s, planned.max_tokens)
             return
-        tokens = row.output_tokens or row.chunks
-        early_tokens = tokens if tokens < planned.max_tokens else None
+        early_tokens = row.reply_tokens if row.reply_tokens < planned.max_tokens else None
         self._stagger.replied(planned.conversation, now_s, early_tokens)
 
     def _watch_for_crowds(self, row: Row) -> None:
         latencies = latencies_ms(row)
-        uncut_tokens = (row.output_tokens or row.chunks) + row.cut_tokens
+        uncut_tokens = row.reply_tokens + row.cut_tokens
         reply = Reply(latencies["ttft_ms"], latencies.get("tpot_ms", 0), uncut_tokens)
         self._crowdings[row.replica - 1].replied(reply)
 

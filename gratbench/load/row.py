@@ -63,6 +63,11 @@ class Row(msgspec.Struct, gc=False):
     answer: str | None = None  # the text without reasoning, where it is scored or is history
     reasoning: str | None = None  # where the server sends it apart
 
+    @property
+    def reply_tokens(self) -> int:
+        """Returns the length of the reply. Its chunks stand in for tokens that have not been counted."""
+        return self.output_tokens or self.chunks
+
 
 def latencies_ms(row: Row) -> dict[str, float]:
     """Returns the latencies of a successful request. TPOT is left out where the stream does not show it."""
@@ -73,7 +78,7 @@ def latencies_ms(row: Row) -> dict[str, float]:
     }
     if row.held_back or row.unstreamed_tokens is None:
         return latencies
-    later_tokens = (row.output_tokens or row.chunks) - row.unstreamed_tokens - row.first_chunk_tokens
+    later_tokens = row.reply_tokens - row.unstreamed_tokens - row.first_chunk_tokens
     decoding_ms = 1000 * (row.last_token_s - (row.answer_began_s or row.first_token_s))
     in_one_chunk = row.chunks < 2 and decoding_ms < 1
     if later_tokens > 0 and not in_one_chunk:

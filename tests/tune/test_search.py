@@ -35,6 +35,19 @@ def tuned(engine, seed=0, minutes=30, kind=SimulatedBench, **options):
     return tune(engine.space, bench, Budget.of(minutes), seed), bench
 
 
+def slowed_by(extra_s):
+    """Returns a kind of bench on which each start takes `extra_s(order)` longer."""
+
+    class SlowBench(SimulatedBench):
+        def measure(self, order):
+            seconds = extra_s(order)
+            self.seconds_left -= seconds
+            reading = super().measure(order)
+            return replace(reading, seconds=reading.seconds + seconds)
+
+    return SlowBench
+
+
 def searched(bench):
     return [order.candidate for order in bench.orders if order.phase == "search"]
 
@@ -158,43 +171,32 @@ def test_time_is_set_aside_for_slow_settings_of_the_users():
 
 
 def test_a_leader_that_is_too_slow_to_prove_gives_way_to_the_next_best():
-    class SlowToStart(SimulatedBench):
-        def measure(self, order):
-            longer_s = 2 * START_S if changes(idle="on") <= order.candidate else 0
-            self.seconds_left -= longer_s
-            reading = super().measure(order)
-            return replace(reading, seconds=reading.seconds + longer_s)
+    def longer_s(order):
+        return 2 * START_S if changes(idle="on") <= order.candidate else 0
 
     engine = engine_of(SLOTS, IDLE, gains={"slots=2": 2, "idle=on": 1.2})
-    outcome, bench = tuned(engine, minutes=12 * START_S / 60, kind=SlowToStart)
+    outcome, bench = tuned(engine, minutes=12 * START_S / 60, kind=slowed_by(longer_s))
     assert changes(idle="on") <= outcome.search.leader()
     assert outcome.winner == changes(slots="2")
     assert bench.seconds_left >= 0
 
 
 def test_a_far_better_leader_is_proved_if_only_its_first_start_was_slow():
-    class Compiling(SimulatedBench):
-        def measure(self, order):
-            compiles = order.phase == "search" and changes(idle="on") <= order.candidate
-            compiling_s = 0.4 * START_S if compiles else 0
-            self.seconds_left -= compiling_s
-            reading = super().measure(order)
-            return replace(reading, seconds=reading.seconds + compiling_s)
+    def compiling_s(order):
+        compiles = order.phase == "search" and changes(idle="on") <= order.candidate
+        return 0.4 * START_S if compiles else 0
 
     engine = engine_of(SLOTS, IDLE, gains={"slots=2": 1.15, "idle=on": 3})
-    outcome, _ = tuned(engine, minutes=10 * START_S / 60, kind=Compiling)
+    outcome, _ = tuned(engine, minutes=10 * START_S / 60, kind=slowed_by(compiling_s))
     assert changes(idle="on") <= outcome.winner
 
 
 def test_a_proof_is_begun_if_it_fits_once_the_kernels_are_compiled():
-    class Compiling(SimulatedBench):
-        def measure(self, order):
-            compiling_s = 0.2 * START_S if order.phase == "search" else 0
-            self.seconds_left -= compiling_s
-            reading = super().measure(order)
-            return replace(reading, seconds=reading.seconds + compiling_s)
+    def compiling_s(order):
+        return 0.2 * START_S if order.phase == "search" else 0
 
-    outcome, _ = tuned(engine_of(SLOTS, gains={"slots=2": 2}), minutes=8.5 * START_S / 60, kind=Compiling)
+    engine = engine_of(SLOTS, gains={"slots=2": 2})
+    outcome, _ = tuned(engine, minutes=8.5 * START_S / 60, kind=slowed_by(compiling_s))
     assert outcome.winner == changes(slots="2")
 
 
