@@ -37,9 +37,9 @@ def _completion_rate(step: StepTime, limits: BatchLimits, width: int, request: M
     # Either the batch's width or the step's budget of tokens limits how many requests begin in a step.
     begun_per_step = min(width / request.reply, budget / (request.prefilled + request.reply - 1))
     streams = round(begun_per_step * (request.reply - 1))
-    # With less than one prompt per step, some steps have a whole prompt and the other steps have none.
-    chunks = math.ceil(request.prefilled / budget)
-    # A mixed step prefills prompts as well as decoding. This is the share of such steps.
+    # A prompt is cut into chunks, each of which gets what the streams leave of the budget.
+    chunks = math.ceil(request.prefilled / max(1, budget - streams))
+    # A mixed step prefills prompts as well as decoding. With few prompts, only this share of steps is mixed.
     mixed_share = min(1, begun_per_step * chunks)
     prompts = begun_per_step / mixed_share
     mixed_step_s = step(

@@ -151,6 +151,14 @@ def test_the_capacity_is_what_a_long_overloaded_run_completes():
         )
 
 
+@pytest.mark.parametrize(("prompt", "reply"), [(4096, 128), (512, 128), (500, 16)])
+def test_the_capacity_keeps_each_step_within_a_budget_that_has_a_cuda_graph(prompt, reply):
+    setup = Setup(QWEN.arch, catalogued_gpu(find_card("h200")), own_limits=BatchLimits(512, 256))
+    prediction = predict(setup, traffic(prompt, reply, 1000, rate=1000))
+    completed = prediction.output_throughput.value / reply
+    assert prediction.capacity_rate.value == pytest.approx(completed, rel=0.05)
+
+
 def steady(prompt, reply, concurrency=None, rate=math.inf):
     return replace(traffic(prompt, reply, steady_requests(concurrency), concurrency, rate), steady=True)
 
