@@ -4,7 +4,7 @@ defaults:
   - override /model: qwen3-8b
 model.weights: random
 serving:
-  rate: 5.5
+  rate: 6
   input_len: 4096
   output_len: 128
   slo: {ttft_ms: 1500, tpot_ms: 25}
