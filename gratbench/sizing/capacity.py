@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from gratbench.sizing.scheduler import BatchLimits
-from gratbench.sizing.step import MOST_MERGED_STREAMS, StepTime
+from gratbench.sizing.step import MOST_MERGED_STREAMS, Overheads, StepTime
 
 
 class MeanRequest(NamedTuple):
@@ -25,10 +25,15 @@ class MeanRequest(NamedTuple):
         return self.prompt + self.reply / 2
 
 
-def capacity_rate(step: StepTime, limits: BatchLimits, width: int, request: MeanRequest) -> float:
+def capacity_rate(
+    step: StepTime, overheads: Overheads, limits: BatchLimits, width: int, request: MeanRequest
+) -> float:
     """Returns the requests per second that the best batch of up to `width` streams completes."""
     batches = {width, min(width, MOST_MERGED_STREAMS)}  # a wider batch may be held up by the API server
-    return max(_completion_rate(step, limits, batch, request) for batch in batches)
+    engine_rate = max(_completion_rate(step, limits, batch, request) for batch in batches)
+    # With a small model and short replies, the engine could do more than the API server can take in.
+    least_seconds = max(1 / engine_rate, overheads.intake_s(request.prompt))
+    return 1 / least_seconds
 
 
 def _completion_rate(step: StepTime, limits: BatchLimits, width: int, request: MeanRequest) -> float:

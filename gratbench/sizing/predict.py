@@ -170,7 +170,8 @@ def simulate(
 
 def _simulate_replica(setup: Setup, traffic: Traffic, step: StepTime, pool: KvPool) -> SimulatedRun:
     limits = setup.step_limits
-    scheduler = Scheduler(traffic, step, limits, pool, setup.gpu.overheads)
+    overheads = setup.gpu.overheads
+    scheduler = Scheduler(traffic, step, limits, pool, overheads)
     if not traffic.steady:
         return scheduler.run()
     request = _mean_request(traffic)
@@ -179,7 +180,7 @@ def _simulate_replica(setup: Setup, traffic: Traffic, step: StepTime, pool: KvPo
     if not traffic.rate:
         return run
     # An open loop's throughput is the offered load, up to the server's capacity.
-    completed = min(traffic.rate, capacity_rate(step, limits, width, request))
+    completed = min(traffic.rate, capacity_rate(step, overheads, limits, width, request))
     return replace(run, output_throughput=completed * traffic.mean_reply)
 
 
@@ -233,10 +234,11 @@ def capacity_of(setup: Setup, traffic: Traffic, pool: KvPool, pace: Pace = LIKEL
     """Returns the requests per second that all replicas complete with full batches."""
     step = setup.step(pace)
     request = _mean_request(traffic)
+    limits = setup.step_limits
     completed = 0.0
     for part in traffic.split(setup.layout.replicas):
-        width = _widest_batch(setup.step_limits, pool, request, part.traffic.concurrency)
-        completed += part.replicas * capacity_rate(step, setup.step_limits, width, request)
+        width = _widest_batch(limits, pool, request, part.traffic.concurrency)
+        completed += part.replicas * capacity_rate(step, setup.gpu.overheads, limits, width, request)
     return completed
 
 

@@ -348,8 +348,7 @@ class Scheduler:
 
         The first request is ready only about halfway through the intake of them all.
         """
-        tokenizing_s = sum(due.input_len for due in together) * self._overheads.tokenize_us / 1e6
-        intake_s = len(together) * self._overheads.request_ms / 1e3 + tokenizing_s
+        intake_s = sum(self._overheads.intake_s(due.input_len) for due in together)
         self._server_free = max(self._server_free, sent) + intake_s
         for place, due in enumerate(together, start=1):
             later_requests = len(together) - place

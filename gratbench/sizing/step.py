@@ -79,6 +79,10 @@ class Overheads:
     reply_stream_us: float = 1400
     chunk_us: float = 79  # sending one token
 
+    def intake_s(self, prompt: int) -> float:
+        """Returns the time that the API server takes to pass on a request with this many prompt tokens."""
+        return self.request_ms / 1e3 + prompt * self.tokenize_us / 1e6
+
 
 class Errors(NamedTuple):
     """The shares by which a prediction may be off."""

@@ -159,6 +159,15 @@ def test_the_capacity_keeps_each_step_within_a_budget_that_has_a_cuda_graph(prom
     assert prediction.capacity_rate.value == pytest.approx(completed, rel=0.05)
 
 
+@pytest.mark.parametrize(("prompt", "reply"), [(64, 4), (600, 16)])
+def test_the_capacity_is_no_more_than_the_api_server_takes_in(prompt, reply):
+    setup = Setup(read_model("qwen3-0.6b").arch, catalogued_gpu(find_card("h200")))
+    prediction = predict(setup, traffic(prompt, reply, 3000, rate=2000))
+    completed = prediction.output_throughput.value / reply
+    assert prediction.overloaded
+    assert prediction.capacity_rate.value == pytest.approx(completed, rel=0.05)
+
+
 def steady(prompt, reply, concurrency=None, rate=math.inf):
     return replace(traffic(prompt, reply, steady_requests(concurrency), concurrency, rate), steady=True)
 
