@@ -5,7 +5,8 @@ from typing import Literal, Protocol
 
 from gratbench.tuning.space import Candidate
 
-Phase = Literal["search", "fidelity", "proof"]
+# A repeat is a further start of the user's settings, which measures the drift where there is no proof.
+Phase = Literal["search", "fidelity", "proof", "repeat"]
 
 
 @dataclass(frozen=True)

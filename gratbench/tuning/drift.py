@@ -10,7 +10,7 @@ from gratbench.tuning.belief import Observation
 from gratbench.tuning.space import Candidate
 from gratbench.verdicts.regression import CONFIDENCE
 
-FEWEST_REPEATED_STARTS = 3  # fewer say next to nothing of the drift
+_FEWEST_REPEATED_STARTS = 3  # fewer say next to nothing of the drift
 _LEAST_DRIFT = 0.02  # a few starts can agree by chance, so no interval rests on less drift than this
 
 
@@ -27,14 +27,23 @@ class Drift:
         return float(stdtrit(self.repeated_starts, (1 + CONFIDENCE) / 2))
 
 
+def missing_repeats(observations: Sequence[Observation]) -> int:
+    """Returns how many more starts must repeat earlier settings before the drift can be measured."""
+    return max(0, _FEWEST_REPEATED_STARTS - _repeated_starts(observations))
+
+
+def _repeated_starts(observations: Sequence[Observation]) -> int:
+    return len(observations) - len({observation.candidate for observation in observations})
+
+
 def measured_drift(observations: Sequence[Observation]) -> Drift | None:
     """Returns the drift, pooled over all candidates, or None if too few starts were repeated."""
+    if missing_repeats(observations):
+        return None
     logarithms: dict[Candidate, list[float]] = defaultdict(list)
     for observation in observations:
         logarithms[observation.candidate].append(math.log(observation.score))
-    repeated_starts = len(observations) - len(logarithms)
-    if repeated_starts < FEWEST_REPEATED_STARTS:
-        return None
+    repeated_starts = _repeated_starts(observations)
     sum_of_squares = 0.0
     for starts in logarithms.values():
         mean = fmean(starts)

@@ -8,12 +8,12 @@ from statistics import fmean
 from gratbench.formatting import counted, number
 from gratbench.metrics import Unknown
 from gratbench.tuning.answer import Gain, Worth
-from gratbench.tuning.belief import Belief, Observation
+from gratbench.tuning.belief import Belief
 from gratbench.tuning.drift import Drift, measured_drift
 from gratbench.tuning.goal import Goal
 from gratbench.tuning.procedure import Outcome
 from gratbench.tuning.proof import Proof
-from gratbench.tuning.search import Search, Trial
+from gratbench.tuning.search import Search, exact_figures
 from gratbench.tuning.space import OWN, Candidate, Change, Setting
 from gratbench.verdicts.regression import CONFIDENCE, FEWEST_PAIRS
 
@@ -38,30 +38,22 @@ def most_missed(outcome: Outcome, goal: Goal) -> float | Unknown:
     """
     search = outcome.search
     proof = outcome.result if isinstance(outcome.result, Proof) else None
-    own_readings = [trial.reading for trial in search.trials if trial.candidate == OWN]
-    if proof:
-        own_readings += [pair.own for pair in proof.pairs]
-    own_figures = [reading.figure or 0 for reading in own_readings]
+    own_readings = [trial.reading for trial in outcome.trials if trial.candidate == OWN]
+    own_figures = [reading.figure for reading in own_readings if reading.figure is not None]
     if not all(own_figures):
         return Unknown(_FROM_ZERO)
     attainment = own_readings[0].attainment
     if outcome.result == "at_ceiling" and goal.rate and attainment:
         return 1 / attainment - 1  # if every request met the limits
-    usable = _usable_candidates(search)
-    if not usable:
+    if not search.usable:
         return Unknown("no candidate that can be used gave a figure")
-    drift = measured_drift(_measured(outcome))
+    drift = measured_drift(exact_figures(outcome.trials))
     if drift is None:
         return _UNKNOWN_DRIFT
-    bounds = {candidate: _bound(search, candidate, own_figures, drift) for candidate in usable}
+    bounds = {candidate: _bound(search, candidate, own_figures, drift) for candidate in search.usable}
     if proof and proof.judgement:
         bounds[proof.candidate] = gain_of(proof).high or 0
     return max(0.0, *bounds.values())
-
-
-def _usable_candidates(search: Search) -> list[Candidate]:
-    tried = {trial.candidate for trial in search.trials if trial.reading.figure} - {OWN}
-    return [one for one in tried if search.is_allowed(one) and not search.missed_limits(one)]
 
 
 def _bound(search: Search, candidate: Candidate, own_figures: list[float], drift: Drift) -> float:
@@ -71,24 +63,11 @@ def _bound(search: Search, candidate: Candidate, own_figures: list[float], drift
     return (search.figure_of(candidate) or 0) / fmean(own_figures) * math.exp(margin) - 1
 
 
-def _measured(outcome: Outcome) -> list[Observation]:
-    """Returns every figure above 0. The proof's starts repeat each other, so they show the noise best."""
-    trials = list(outcome.search.trials)
-    if isinstance(outcome.result, Proof):
-        for pair in outcome.result.pairs:
-            trials += [Trial(OWN, pair.own), Trial(outcome.result.candidate, pair.candidate)]
-    return [
-        Observation(trial.candidate, trial.reading.figure)
-        for trial in trials
-        if trial.reading.figure and not trial.reading.is_upper_bound
-    ]
-
-
 def worth_of_values(outcome: Outcome) -> Iterator[Worth]:
     """Yields each value's estimated worth, with the other settings as in the search's best candidate."""
     search = outcome.search
     best = outcome.winner or search.leader()
-    measured = _measured(outcome)
+    measured = exact_figures(outcome.trials)
     # The doubted belief, as the other would show an effect that it cannot see as almost exactly 0.
     belief = Belief(search.space, measured).doubted(noise_too=False) if measured else None
     drift = measured_drift(measured)
@@ -203,7 +182,7 @@ def _why_kept(outcome: Outcome, goal: Goal, minutes: float) -> str:
 
 
 def _why_no_lead(search: Search) -> str:
-    figures = [search.figure_of(candidate) or 0 for candidate in _usable_candidates(search)]
+    figures = [search.figure_of(candidate) or 0 for candidate in search.usable]
     if not figures:
         return "none can be used"
     if max(figures) <= (search.figure_of(OWN) or 0):

@@ -4,12 +4,14 @@ Given the same readings and the same times, it orders the same trials. `resume` 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from gratbench.tuning.bench import Bench, Order
+from gratbench.tuning.bench import Bench, Order, Reading
+from gratbench.tuning.drift import missing_repeats
 from gratbench.tuning.proof import Proof, prove
-from gratbench.tuning.search import CLEAR_LOSS, Search, Trial
+from gratbench.tuning.search import CLEAR_LOSS, Search, Trial, exact_figures
 from gratbench.tuning.space import OWN, Candidate, Space
 from gratbench.tuning.timing import Timing
 from gratbench.verdicts.regression import FEWEST_PAIRS
@@ -51,6 +53,16 @@ class Outcome:
     search: Search
     result: Proof | Stop
     trial_s: float  # the usual time of a trial, with its start
+    repeats: Sequence[Reading] = ()  # of the user's settings, after the search
+
+    @property
+    def trials(self) -> list[Trial]:
+        """Returns the starts of the search, the repeats and the proof's pairs."""
+        trials = [*self.search.trials, *(Trial(OWN, reading) for reading in self.repeats)]
+        if isinstance(self.result, Proof):
+            for pair in self.result.pairs:
+                trials += [Trial(OWN, pair.own), Trial(self.result.candidate, pair.candidate)]
+        return trials
 
     @property
     def winner(self) -> Candidate:
@@ -72,6 +84,7 @@ class _Tuning:
         self._seed = seed
         self._search = Search(space, bench.rules_out)
         self._vetted: set[Candidate] = {OWN}  # the sets of risky changes that passed the fidelity gate
+        self._repeats: list[Reading] = []
 
     def run(self) -> Outcome:
         own = self._bench.measure(Order(OWN, "search", self._bench.seconds_left))
@@ -84,6 +97,7 @@ class _Tuning:
             self._explore()
             leader = self._leader_to_prove()
             if stop := self._why_no_proof(leader):
+                self._measure_drift()
                 return self._outcome(stop)
             if not self._passes_gate(leader):
                 continue
@@ -94,7 +108,7 @@ class _Tuning:
             self._search.reject(leader)
 
     def _outcome(self, result: Proof | Stop) -> Outcome:
-        return Outcome(self._search, result, self._timing.trial_s)
+        return Outcome(self._search, result, self._timing.trial_s, self._repeats)
 
     # The search
 
@@ -144,6 +158,24 @@ class _Tuning:
         if not is_known and has_start and spare_s > self._timing.trial_s and self._search.can_run(lossless):
             reading = self._bench.measure(Order(lossless, "search", spare_s))
             self._search.add(Trial(lossless, reading))
+
+    def _measure_drift(self) -> None:
+        """Repeats the user's settings, as the most that could have been missed is unknown without the drift.
+
+        These starts take the place and the time of a proof. They have no say in which candidate leads.
+        """
+        search = self._search
+        own_figure = search.figure_of(OWN)
+        if not search.usable or not own_figure:
+            return  # there is no gain to put a bound on
+        missing = missing_repeats(exact_figures(search.trials))
+        for still_missing in range(missing, 0, -1):
+            if self._bench.seconds_left < still_missing * self._timing.seconds_of(OWN):
+                return
+            reading = self._bench.measure(Order(OWN, "repeat", self._bench.seconds_left, own_figure))
+            self._repeats.append(reading)
+            if not reading.figure:
+                return
 
     # The proof
 

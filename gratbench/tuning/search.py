@@ -6,7 +6,7 @@ of promise. The starts that are left go to the trials that are most likely to ch
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from statistics import NormalDist
@@ -36,6 +36,15 @@ _OUTCOMES = np.array([NormalDist().inv_cdf((step + 0.5) / 64) for step in range(
 class Trial:
     candidate: Candidate
     reading: Reading
+
+
+def exact_figures(trials: Sequence[Trial]) -> list[Observation]:
+    """Returns every figure that is above 0, and is no mere bound."""
+    return [
+        Observation(trial.candidate, trial.reading.figure)
+        for trial in trials
+        if trial.reading.figure and not trial.reading.is_upper_bound
+    ]
 
 
 class Search:
@@ -111,6 +120,12 @@ class Search:
         """Returns the mean figure of the candidate's trials."""
         figures = [trial.reading.figure for trial in self._scored if trial.candidate == candidate]
         return float(np.mean(np.array(figures))) if figures else None
+
+    @property
+    def usable(self) -> list[Candidate]:
+        """Returns the candidates that gave a figure, and could replace the user's settings."""
+        tried = {trial.candidate for trial in self.trials if trial.reading.figure} - {OWN}
+        return [one for one in tried if self.is_allowed(one) and not self.missed_limits(one)]
 
     def lead_over_own(self, candidate: Candidate) -> float:
         """Returns the believed gain of a candidate, as a share."""

@@ -31,10 +31,11 @@ class Timing:
     def pair_s(self, candidate: Candidate) -> float:
         """Returns the time of one pair of the proof. Poor settings can take much longer than good ones."""
         if candidate == OWN:  # the candidate of the proof is yet to be found
-            return self._seconds_of(OWN) + self.trial_s
-        return self._seconds_of(OWN) + self._seconds_of(candidate)
+            return self.seconds_of(OWN) + self.trial_s
+        return self.seconds_of(OWN) + self.seconds_of(candidate)
 
-    def _seconds_of(self, candidate: Candidate) -> float:
+    def seconds_of(self, candidate: Candidate) -> float:
+        """Returns the time of one more trial of the candidate."""
         if times := [trial.reading.seconds for trial in self._later if trial.candidate == candidate]:
             return times[-1]
         if self.is_first_guess:

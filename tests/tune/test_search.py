@@ -229,6 +229,37 @@ def test_candidates_that_all_failed_are_not_called_slower():
     assert "No candidate gave a figure" in findings.summary(outcome, GOAL, 30)
 
 
+def test_without_a_lead_the_users_settings_are_repeated_to_bound_what_was_missed():
+    outcome, bench = tuned(engine_of(SLOTS, gains={"slots=2": 0.8}))
+    assert [order.candidate for order in bench.orders if order.phase == "repeat"] == [OWN] * 3
+    assert findings.most_missed(outcome, GOAL) == 0
+    assert "The most that could have been missed" in findings.summary(outcome, GOAL, 30)
+
+
+def test_the_bound_holds_a_gain_that_was_too_small_to_prove():
+    for seed in range(10):
+        outcome, _ = tuned(engine_of(IDLE, SLOTS, gains={"idle=on": 1.015}), seed, minutes=12 * START_S / 60)
+        assert outcome.winner == OWN
+        assert findings.most_missed(outcome, GOAL) >= 0.015
+
+
+def test_no_repeat_is_begun_if_too_few_would_fit_into_the_budget():
+    outcome, bench = tuned(engine_of(SLOTS, gains={"slots=2": 0.8}), minutes=4.5 * START_S / 60)
+    assert bench.starts("repeat") == 0
+    assert isinstance(findings.most_missed(outcome, GOAL), Unknown)
+
+
+def test_a_repeat_that_fails_is_the_last():
+    class FailsLater(SimulatedBench):
+        def measure(self, order):
+            reading = super().measure(order)
+            return Reading(reading.seconds) if order.phase == "repeat" else reading
+
+    outcome, bench = tuned(engine_of(SLOTS, gains={"slots=2": 0.8}), kind=FailsLater)
+    assert bench.starts("repeat") == 1
+    assert "too few starts were repeated" in findings.summary(outcome, GOAL, 30)
+
+
 def without_a_proof(own, on):
     """Returns a search that ended with these figures for the user's settings, and for `idle=on`."""
     search = Search(Space((IDLE,)), rules_out=lambda _: False)

@@ -53,7 +53,7 @@ def answer(
     write_atomically(experiment, _experiment_text(config, sweep.id).encode())
     proof = outcome.result if isinstance(outcome.result, Proof) else None
     pairs = _entries_of_pairs(bench.entries, search, proof)
-    own_entries = [entry for entry in pairs if not entry.settings] or _first_valid(bench.entries)
+    own_entries = [entry for entry in pairs if not entry.settings] or _own_starts(bench.entries)
     kept = replace(
         tuning,
         verdict="kept",
@@ -96,13 +96,16 @@ def _entries_of_pairs(entries: list[TrialEntry], search: SearchPlan, proof: Proo
 
 
 def _warnings(settings: dict[str, str], bench: SweepBench) -> list[str]:
-    measured = [entry for entry in bench.entries if entry.status == "ok" and entry.phase != "fidelity"]
-    with_settings = [entry for entry in measured if entry.settings == settings]
+    with_settings = [entry for entry in _with_figures(bench.entries) if entry.settings == settings]
     return list(bench.record_of(with_settings[-1]).warnings)
 
 
-def _first_valid(entries: list[TrialEntry]) -> list[TrialEntry]:
-    return [entry for entry in entries if entry.status == "ok"][:1]
+def _own_starts(entries: list[TrialEntry]) -> list[TrialEntry]:
+    return [entry for entry in _with_figures(entries) if not entry.settings]
+
+
+def _with_figures(entries: list[TrialEntry]) -> list[TrialEntry]:
+    return [entry for entry in entries if entry.status == "ok" and entry.phase != "fidelity"]
 
 
 def _means(records: Sequence[Record], metric: str) -> dict[str, float | None]:
