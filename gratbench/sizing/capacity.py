@@ -4,10 +4,13 @@ The `width` of a batch is its number of streams.
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from gratbench.sizing.scheduler import BatchLimits
 from gratbench.sizing.step import MOST_MERGED_STREAMS, Overheads, StepTime
+
+_LIKELY_DEVIATIONS = 5  # a count further from its mean is too rare to matter
 
 
 class MeanRequest(NamedTuple):
@@ -40,22 +43,41 @@ def _completion_rate(step: StepTime, limits: BatchLimits, width: int, request: M
     """Returns the requests per second of a steady state, in which as many requests begin as end."""
     budget = limits.max_num_batched_tokens
     # Either the batch's width or the step's budget of tokens limits how many requests begin in a step.
-    begun_per_step = min(width / request.reply, budget / (request.prefilled + request.reply - 1))
+    by_width = width / request.reply
+    by_budget = budget / (request.prefilled + request.reply - 1)
+    begun_per_step = min(by_width, by_budget)
     streams = round(begun_per_step * (request.reply - 1))
-    # A prompt is cut into chunks, each of which gets what the streams leave of the budget.
-    chunks = math.ceil(request.prefilled / max(1, budget - streams))
-    # A mixed step prefills prompts as well as decoding. With few prompts, only this share of steps is mixed.
-    mixed_share = min(1, begun_per_step * chunks)
-    prompts = begun_per_step / mixed_share
-    mixed_step_s = step(
-        streams,
-        request.context,
-        round(prompts * request.prefilled),
-        prompts * step.attending(request.cached, request.prefilled),
-        backlog=mixed_share == 1,
-    )
-    mean_step_s = mixed_share * mixed_step_s + (1 - mixed_share) * step(streams, request.context)
-    return begun_per_step / mean_step_s
+    attending = step.attending(request.cached, request.prefilled)
+
+    def mixed_step_s(prompts: float, backlog: bool = False) -> float:
+        """Returns the time of a step that prefills so many prompts, as well as decoding."""
+        tokens = round(prompts * request.prefilled)
+        return step(streams, request.context, tokens, prompts * attending, backlog)
+
+    # Where prompts queue up, every step takes an even part of them.
+    rate_with_a_queue = begun_per_step / mixed_step_s(begun_per_step, backlog=True)
+    if by_budget < by_width:
+        return rate_with_a_queue
+
+    # A step's time jumps where it loses its CUDA graph. So each count of prompts is timed by itself.
+    prompt_budget = max(1, budget - streams)
+    mixed_share = 0.0
+    mixed_s = 0.0
+    for prompts, chance in _chances_of_endings(width, request.reply):
+        chunks = math.ceil(prompts * request.prefilled / prompt_budget)
+        mixed_share += chance * chunks
+        mixed_s += chance * chunks * mixed_step_s(prompts / chunks)
+    if mixed_share >= 1:
+        return rate_with_a_queue
+    return begun_per_step / (mixed_s + (1 - mixed_share) * step(streams, request.context))
+
+
+def _chances_of_endings(width: int, reply: int) -> Iterator[tuple[int, float]]:
+    """Yields each likely number of replies that end in one step, from 1 up, and its binomial chance."""
+    mean = width / reply
+    reach = _LIKELY_DEVIATIONS * max(1, math.sqrt(mean))
+    for ended in range(max(1, math.ceil(mean - reach)), min(width, math.floor(mean + reach)) + 1):
+        yield ended, math.comb(width, ended) * (reply - 1) ** (width - ended) / reply**width
 
 
 def steady_tpot_s(step: StepTime, width: int, request: MeanRequest, rate: float) -> float | None:

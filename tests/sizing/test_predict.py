@@ -159,6 +159,13 @@ def test_the_capacity_keeps_each_step_within_a_budget_that_has_a_cuda_graph(prom
     assert prediction.capacity_rate.value == pytest.approx(completed, rel=0.05)
 
 
+def test_the_capacity_counts_the_steps_in_which_prompts_meet_and_lose_the_cuda_graph():
+    setup = Setup(read_model("qwen3-30b-a3b").arch, catalogued_gpu(find_card("h100")))
+    short, long = (simulate(setup, traffic(128, 512, requests, rate=1000)) for requests in (1500, 3000))
+    completed = 1500 / (long.duration_s - short.duration_s)  # without the run's start and end
+    assert predict(setup, steady(128, 512, rate=1)).capacity_rate.value < 1.3 * completed
+
+
 @pytest.mark.parametrize(("prompt", "reply"), [(64, 4), (600, 16)])
 def test_the_capacity_is_no_more_than_the_api_server_takes_in(prompt, reply):
     setup = Setup(read_model("qwen3-0.6b").arch, catalogued_gpu(find_card("h200")))
