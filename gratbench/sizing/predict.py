@@ -171,11 +171,11 @@ def simulate(
 def _simulate_replica(setup: Setup, traffic: Traffic, step: StepTime, pool: KvPool) -> SimulatedRun:
     limits = setup.step_limits
     overheads = setup.gpu.overheads
-    scheduler = Scheduler(traffic, step, limits, pool, overheads)
     if not traffic.steady:
-        return scheduler.run()
+        return Scheduler(traffic, step, limits, pool, overheads).run()
     request = _mean_request(traffic)
     width = _widest_batch(limits, pool, request, traffic.concurrency)
+    scheduler = Scheduler(traffic.enough_for_batch(width), step, limits, pool, overheads)
     run = scheduler.run_steady(_under_way(traffic, step, width))
     if not traffic.rate:
         return run
@@ -232,6 +232,8 @@ def _mean_request(traffic: Traffic) -> MeanRequest:
 
 def capacity_of(setup: Setup, traffic: Traffic, pool: KvPool, pace: Pace = LIKELY_PACE) -> float:
     """Returns the requests per second that all replicas complete with full batches."""
+    if not traffic.rate:  # the users of a closed loop put no limit on what the server could do
+        traffic = replace(traffic, concurrency=None)
     step = setup.step(pace)
     request = _mean_request(traffic)
     limits = setup.step_limits

@@ -18,6 +18,7 @@ from bisect import insort
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import cycle, groupby, islice
 from operator import attrgetter
 from statistics import fmean
@@ -31,10 +32,9 @@ from gratbench.sizing.step import Gpu, Overheads, StepTime
 # of the arrivals within a few percent.
 _STEADY_ARRIVALS = 400
 # A closed loop is simulated in rounds of one request of each user. Its users begin evenly spread, and take
-# some rounds to form the small crowds of a real loop. A very wide loop gets fewer rounds, to save time.
+# some rounds to form the small crowds of a real loop. A wide loop needs as many, as its first ones are waves.
 _ROUNDS = 8
-_FEWEST_ROUNDS = 2
-_MOST_LOOP_REQUESTS = 1200
+_FEWEST_ROUNDS = 2  # where most users wait for a place in the batch
 _SPARE_REQUESTS = 8  # beyond the whole rounds
 # These shares of a steady load's requests are left out of its figures.
 _OPEN_SETTLING_SHARE = 0.125
@@ -59,21 +59,28 @@ class Traffic:
         last_due = self.arrivals[-1]
         return len(self.arrivals) / last_due if last_due else None
 
-    @property
+    @cached_property
     def mean_prompt(self) -> float:
         return fmean(prompt for prompt, _ in self.lengths)
 
-    @property
+    @cached_property
     def mean_reply(self) -> float:
         return fmean(reply for _, reply in self.lengths)
 
-    @property
+    @cached_property
     def longest_request(self) -> int:
         return max(prompt + reply for prompt, reply in self.lengths)
 
     def cached_tokens(self, prompt: int) -> int:
         """Returns how many tokens of a prompt need no prefill. The last token always does."""
         return min(prompt - 1, max(self.shared_prefix, int(self.cached_share * (prompt - 1))))
+
+    def enough_for_batch(self, width: int) -> "Traffic":
+        """Shortens a steady closed loop whose users outnumber the batch, as the batch settles sooner."""
+        if self.rate or not self.concurrency or self.concurrency <= width:
+            return self
+        requests = max(steady_requests(width), _FEWEST_ROUNDS * self.concurrency + _SPARE_REQUESTS)
+        return replace(self, lengths=self.lengths[:requests], arrivals=self.arrivals[:requests])
 
     def split(self, replicas: int) -> list["Part"]:
         """Returns what the replicas get of this traffic, the busiest first. Idle replicas are left out."""
@@ -108,8 +115,7 @@ def steady_requests(users: int | None, replicas: int = 1) -> int:
     """Returns how many requests of a steady load to simulate. `users` is None for an open loop."""
     if users is None:
         return replicas * _STEADY_ARRIVALS
-    affordable = min(_ROUNDS * users, _MOST_LOOP_REQUESTS)
-    return max(_FEWEST_ROUNDS * users, affordable) + _SPARE_REQUESTS
+    return _ROUNDS * users + _SPARE_REQUESTS
 
 
 @dataclass(frozen=True)

@@ -175,6 +175,24 @@ def test_the_capacity_is_no_more_than_the_api_server_takes_in(prompt, reply):
     assert prediction.capacity_rate.value == pytest.approx(completed, rel=0.05)
 
 
+@pytest.mark.parametrize(("gpu", "users"), [("h100", 512), ("h100", 1024), ("3060", 1024)])
+def test_a_wide_closed_loop_has_the_figures_that_a_long_run_comes_to(gpu, users):
+    setup = Setup(read_model("qwen3-4b").arch, catalogued_gpu(find_card(gpu)), "fp8")
+    load = replace(steady(128, 128, users), shared_prefix=112)
+    long_load = replace(load, lengths=[(128, 128)] * 25 * users, arrivals=[0] * 25 * users)
+    usual = simulate(setup, load)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Traffic, "enough_for_batch", lambda whole, width: whole)
+        long = simulate(setup, long_load)
+    assert usual.output_throughput == pytest.approx(long.output_throughput, rel=0.1)
+    assert usual.mean_tpot_ms == pytest.approx(long.mean_tpot_ms, rel=0.15)
+
+
+def test_the_capacity_does_not_depend_on_the_users_of_a_closed_loop():
+    capacity = predict(QWEN, steady(2048, 256, rate=0.1)).capacity_rate
+    assert predict(QWEN, steady(2048, 256, concurrency=1)).capacity_rate == capacity
+
+
 def steady(prompt, reply, concurrency=None, rate=math.inf):
     return replace(traffic(prompt, reply, steady_requests(concurrency), concurrency, rate), steady=True)
 
