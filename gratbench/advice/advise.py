@@ -38,6 +38,10 @@ KV_PRECISIONS = ("auto", "fp8")
 # Requests per second. A rate outside these bounds is most likely a typing mistake.
 _LOWEST_RATE = 0.001
 _HIGHEST_RATE = 100_000
+_NO_FP8_CACHE = (
+    "An FP8 cache is tried by default only on a card with FP8 tensor cores: "
+    "--kv-precision auto,fp8 predicts one."
+)
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,8 @@ def advise(
     notes = _model_warnings(trials)
     if cards.name and not (memory_gib or measured) and (note := size_note(cards.name)):
         notes.append(f"{note}.")
+    if not kv_precisions and "fp8" not in card.tflops:
+        notes.append(_NO_FP8_CACHE)
     return _advice(trials, cards.count, load, limits, notes)
 
 

@@ -20,6 +20,7 @@ from gratbench.sizing.tails import Tails, predict_tails
 
 MOST_USERS = 1024  # vLLM's largest default batch
 _RECHECKED_USER_COUNTS = 8  # TTFT can dip as a user is added, when prompts fall into other steps
+_MOST_USERS_TO_RECHECK = 256  # among more, those few hardly matter, and each takes long to simulate
 # Every rate with two significant digits from 0.001 to 99,000, in rising order.
 _ROUND_RATES = [float(f"{mantissa}e{power}") for power in range(-4, 4) for mantissa in range(10, 100)]
 
@@ -112,7 +113,7 @@ class _Check:
 def propose(deployment: Deployment, load: Load, limits: Mapping[str, float]) -> Proposal:
     setup = deployment.setup(load)
     requests_held = _requests_held(setup, load)
-    no_room = _no_room(setup, load, requests_held.low)
+    no_room = _no_room(setup, load, requests_held)
     without_figures = Proposal(
         model=deployment.model.name,
         precision=deployment.precision,
@@ -207,6 +208,8 @@ def most_users(deployment: Deployment, load: Load, limits: Mapping[str, float]) 
     carried = load.concurrency or 0
     more_users = range(carried + 1, requests_held + 1)
     most = carried + bisect_left(more_users, True, key=fails)
+    if most > _MOST_USERS_TO_RECHECK:
+        return most
     # The search assumes that more users never do better, so the counts just below its answer are checked.
     for users in range(max(carried + 1, most - _RECHECKED_USER_COUNTS), most):
         if fails(users):
@@ -243,19 +246,20 @@ def _requests_held(setup: Setup, load: Load) -> Range:
     return setup.room.streams_held(load.tokens, load.shared_prefix_len)
 
 
-def _no_room(setup: Setup, load: Load, requests_held: int) -> str | None:
+def _no_room(setup: Setup, load: Load, requests_held: Range) -> str | None:
     """Returns why the load does not fit, or None if it does."""
     if load.tokens > setup.arch.max_positions:
         return (
             f"a request of {load.tokens:,} tokens is longer than its {setup.arch.max_positions:,} positions"
         )
-    if not requests_held:
+    if not requests_held.low:
         weights = f"{max(setup.room.weights_by_stage) / GIB:,.1f} GiB of weights"
         if setup.layout.cards > 1:
             weights += " on a card"
-        return f"its {weights} leave too little room for the cache of one request"
-    if requests_held < (load.concurrency or 1):
-        return f"its cache is sure to hold only {requests_held:,} of the {load.concurrency:,} users"
+        leave = "may leave" if requests_held.high else "leave"  # that depends on the engine's overhead
+        return f"its {weights} {leave} too little room for the cache of one request"
+    if requests_held.low < (load.concurrency or 1):
+        return f"its cache is sure to hold only {requests_held.low:,} of the {load.concurrency:,} users"
     return None
 
 

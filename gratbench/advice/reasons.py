@@ -74,12 +74,14 @@ def roomiest(candidates: Sequence[Proposal], load: Load) -> int:
 def why_nothing_fits(candidates: Sequence[Proposal], load: Load) -> str:
     best = candidates[roomiest(candidates, load)]
     same_model = [candidate for candidate in candidates if candidate.model == best.model]
+    may_fit = best.has_room and not best.requests_held
+    does_not_fit = "This load may not fit" if may_fit else "This load does not fit"
     if load.tokens <= best.max_positions and not tried_four_bits(same_model):
         return (
-            f"This load does not fit with {best.label}: {best.why_not}. "
+            f"{does_not_fit} with {best.label}: {best.why_not}. "
             "No 4-bit format was tried: --precision awq predicts one."
         )
-    return f"This load does not fit, not even with {best.label}: {best.why_not}."
+    return f"{does_not_fit}, not even with {best.label}: {best.why_not}."
 
 
 def cautions(pick: Deployment, load: Load, most_users: int | None) -> list[str]:

@@ -49,7 +49,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--precision", metavar="P,...", help=f"of {', '.join(PRECISIONS)} (default: those that the model has)"
     )
-    add("--kv-precision", metavar="P,...", help=f"of {', '.join(KV_PRECISIONS)} (default: both)")
+    caches = f"of {', '.join(KV_PRECISIONS)} (default: both, if the card has FP8 tensor cores)"
+    add("--kv-precision", metavar="P,...", help=caches)
     add(
         "--from",
         dest="measured",

@@ -35,7 +35,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--kv-precision", metavar="|".join(KV_BITS), help="default: 16 bits")
     add("--seq-len", metavar="N", help=f"prompt and output, such as 8k (default: {DEFAULT_SEQ_LEN})")
     add("--concurrency", default=Scenario.concurrency, metavar="N", help="default: %(default)s")
-    add("--utilization", default=Scenario.utilization, metavar="X", help="default: %(default)s")
+    share = "the share of the card that a server may use (default: %(default)s); training may use all of it"
+    add("--utilization", default=Scenario.utilization, metavar="X", help=share)
     add("--train-seq-len", metavar="N", help=f"default: {Scenario.train_seq_len}")
     add("--train-batch", default=Scenario.train_batch, metavar="N", help="default: %(default)s")
     add("--rank", default=Scenario.rank, metavar="N", help="of the LoRA adapters (default: %(default)s)")

@@ -81,8 +81,10 @@ def _doubt_about_kernel(kernel: str, is_measured_card: bool, prompt: int) -> Dou
 
 
 def _purpose(kernel: str) -> str:
+    if kernel == "Marlin expert":
+        return "experts that must be unpacked"
     if kernel.endswith("expert"):
-        return "experts"
+        return f"{kernel}s"
     return "weights that must be unpacked" if kernel in ("Marlin", "Machete") else kernel
 
 

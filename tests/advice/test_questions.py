@@ -124,3 +124,17 @@ def test_a_model_of_unknown_speed_is_never_said_to_meet_a_limit_or_a_rate(unknow
     assert "has room for this load, but its speed is not known" in run.out
     assert "as its attention is sparse" in run.out
     assert "Measure it:" in run.out
+
+
+def test_a_load_that_fits_only_with_a_low_overhead_is_not_said_not_to_fit():
+    advice = api.advise("qwen3-14b", gpu="3060", input_len="2k", output_len=256, rate=0.02)
+    assert advice.reason.startswith("This load may not fit")
+    assert "may leave too little room" in advice.reason
+
+
+@pytest.mark.parametrize(
+    ("gpu", "kv_precision", "is_said"), [("3090", None, True), ("3090", "auto", False), ("4090", None, False)]
+)
+def test_the_answer_says_when_it_left_the_fp8_cache_out(gpu, kv_precision, is_said):
+    notes = ask("qwen3-0.6b", gpu=gpu, kv_precision=kv_precision).notes
+    assert ("--kv-precision auto,fp8" in str(notes)) == is_said
