@@ -9,13 +9,14 @@ from gratbench.formatting import counted, number
 from gratbench.metrics import Unknown
 from gratbench.tuning.answer import Gain, Worth
 from gratbench.tuning.belief import Belief
+from gratbench.tuning.bench import Reading
 from gratbench.tuning.drift import Drift, measured_drift
 from gratbench.tuning.goal import Goal
 from gratbench.tuning.procedure import Outcome
 from gratbench.tuning.proof import Proof
 from gratbench.tuning.search import Search, exact_figures
 from gratbench.tuning.space import OWN, Candidate, Change, Setting
-from gratbench.verdicts.regression import CONFIDENCE, FEWEST_PAIRS
+from gratbench.verdicts.regression import CONFIDENCE, FALSE_ALARMS, FEWEST_PAIRS
 
 _UNKNOWN_DRIFT = Unknown("too few starts were repeated to measure the noise between starts")
 _FROM_ZERO = "your settings did not hold the limits, so their figure is 0 and a gain has no percentage"
@@ -38,13 +39,12 @@ def most_missed(outcome: Outcome, goal: Goal) -> float | Unknown:
     """
     search = outcome.search
     proof = outcome.result if isinstance(outcome.result, Proof) else None
-    own_readings = [trial.reading for trial in outcome.trials if trial.candidate == OWN]
-    own_figures = [reading.figure for reading in own_readings if reading.figure is not None]
+    own_figures = _own_figures(outcome)
     if not all(own_figures):
         return Unknown(_FROM_ZERO)
-    attainment = own_readings[0].attainment
-    if outcome.result == "at_ceiling" and goal.rate and attainment:
-        return 1 / attainment - 1  # if every request met the limits
+    most_possible = _most_possible_gain(outcome, goal)
+    if outcome.result == "at_ceiling" and most_possible < math.inf:
+        return most_possible
     if not search.usable:
         return Unknown("no candidate that can be used gave a figure")
     drift = measured_drift(exact_figures(outcome.trials))
@@ -53,7 +53,23 @@ def most_missed(outcome: Outcome, goal: Goal) -> float | Unknown:
     bounds = {candidate: _bound(search, candidate, own_figures, drift) for candidate in search.usable}
     if proof and proof.judgement:
         bounds[proof.candidate] = gain_of(proof).high or 0
-    return max(0.0, *bounds.values())
+    return min(max(0.0, *bounds.values()), most_possible)
+
+
+def _own_readings(outcome: Outcome) -> list[Reading]:
+    return [trial.reading for trial in outcome.trials if trial.candidate == OWN]
+
+
+def _own_figures(outcome: Outcome) -> list[float]:
+    return [reading.figure for reading in _own_readings(outcome) if reading.figure is not None]
+
+
+def _most_possible_gain(outcome: Outcome, goal: Goal) -> float:
+    """Returns the gain in goodput if every request met the limits. The other figures have no such limit."""
+    attainments = [reading.attainment for reading in _own_readings(outcome) if reading.attainment]
+    if not goal.rate or not attainments:
+        return math.inf
+    return 1 / fmean(attainments) - 1
 
 
 def _bound(search: Search, candidate: Candidate, own_figures: list[float], drift: Drift) -> float:
@@ -166,26 +182,35 @@ def _why_kept(outcome: Outcome, goal: Goal, minutes: float) -> str:
     if result == "none_holds":
         return f"No usable settings held your limits, with {tried} tried: lower the load, or loosen them."
     if result == "no_lead":
-        no_lead = f"With {tried} tried, {_why_no_lead(search)}."
+        no_lead = f"With {tried} tried, {_why_no_lead(outcome)}."
         return f"{no_lead} {_more_time(outcome, minutes)}" if search.has_untried_values else no_lead
     if isinstance(result, Proof) and result.judgement:
-        gain = gain_of(result)
-        measured = "" if gain.value is None else f": {gain.value:+.1%} ({interval(gain)})"
-        label = search.space.label(result.candidate)
-        return (
-            f"The best candidate, {label}, showed no gain in {counted(gain.pairs, 'fresh pair')}{measured}."
-        )
+        return _why_not_proved(result, outcome, minutes)
     label = search.space.label(search.leader())
     return (
         f"{label} was ahead in the search, but no time was left to prove it. {_more_time(outcome, minutes)}"
     )
 
 
-def _why_no_lead(search: Search) -> str:
+def _why_not_proved(proof: Proof, outcome: Outcome, minutes: float) -> str:
+    gain = gain_of(proof)
+    best = f"The best candidate, {outcome.search.space.label(proof.candidate)},"
+    pairs = counted(gain.pairs, "fresh pair")
+    measured = "" if gain.value is None else f": {gain.value:+.1%} ({interval(gain)})"
+    if not proof.is_promising:
+        return f"{best} showed no gain in {pairs}{measured}."
+    return (
+        f"{best} was ahead in all {pairs}{measured}. That is no proof, which takes "
+        f"{1 - FALSE_ALARMS:.0%} confidence. {_more_time(outcome, minutes)}"
+    )
+
+
+def _why_no_lead(outcome: Outcome) -> str:
+    search = outcome.search
     figures = [search.figure_of(candidate) or 0 for candidate in search.usable]
     if not figures:
         return "none can be used"
-    if max(figures) <= (search.figure_of(OWN) or 0):
+    if max(figures) <= fmean(_own_figures(outcome)):
         return "none that can be used measured higher than your settings"
     return "none that can be used was far enough ahead to be worth a proof"
 

@@ -20,7 +20,7 @@ USUAL_MINUTES = 30.0
 _USUAL_TRIALS = 20
 _USUAL_PAIRS = 6
 _MOST_TIMES_USUAL = 5  # a longer budget allows more starts, up to this many times the usual numbers
-_PROOF_SHARE = 0.4  # of the budget, unless the fewest pairs take longer
+_PROOF_SHARE = 0.5  # of the budget, unless the fewest pairs take longer
 _TIME_MARGIN = 1.05  # a start may take a little longer than the earlier ones did
 # A start is often quicker than the search's first one with those settings, which compiled their kernels. So a
 # proof is begun even if only this share of its expected time is left.
@@ -231,6 +231,8 @@ class _Tuning:
         if self._space.part_with(leader, "answers"):
             by_count -= 1  # for `_measure_without_loss`
         pairs = self._pairs_within(_PROOF_SHARE * self._budget.seconds, leader)
+        if leader == OWN:  # there is nothing to prove yet, so finding a candidate comes first
+            pairs = FEWEST_PAIRS
         set_aside_s = _TIME_MARGIN * self._seconds_to_prove(leader, pairs)
         by_time = math.floor((self._bench.seconds_left - set_aside_s) / timing.trial_s)
         if timing.is_first_guess and self._bench.seconds_left > 0:

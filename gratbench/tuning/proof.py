@@ -15,7 +15,7 @@ from gratbench.verdicts.regression import FEWEST_PAIRS, Judgement, judge_pairs
 _TOO_SMALL_TO_MATTER = 0.02
 
 # "faster" and "holds_limits" are the two ways to win. "broke" means that the candidate failed in a fresh
-# start, or missed the limits there.
+# start, or missed the limits there, or had a figure of 0.
 Ending = Literal["faster", "holds_limits", "not_shown", "broke", "own_failed", "out_of_time"]
 
 
@@ -36,6 +36,14 @@ class Proof:
     def is_won(self) -> bool:
         return self.ending in ("faster", "holds_limits")
 
+    @property
+    def is_promising(self) -> bool:
+        """Says whether the candidate was ahead in every pair, and yet the test could not decide."""
+        is_undecided = self.judgement is not None and self.judgement.verdict == "inconclusive"
+        if self.is_won or not is_undecided:
+            return False
+        return all((pair.candidate.figure or 0) > (pair.own.figure or 0) for pair in self.pairs)
+
 
 def prove(
     bench: Bench, candidate: Candidate, expected: dict[Candidate, float | None], most_pairs: int, seed: int
@@ -53,7 +61,7 @@ def prove(
                 return proof
             if side == OWN and reading.figure is None:
                 return Proof(candidate, pairs, "own_failed")
-            if side == candidate and (reading.figure is None or reading.misses_limits):
+            if side == candidate and (not reading.figure or reading.misses_limits):
                 return Proof(candidate, pairs, "broke")
         pairs = [*pairs, Pair(readings[OWN], readings[candidate])]
         if len(pairs) >= FEWEST_PAIRS:
@@ -72,9 +80,7 @@ def _judged(candidate: Candidate, pairs: list[Pair], most_pairs: int) -> Proof:
     def paired_test(before: list[float], after: list[float]) -> Judgement:
         return judge_pairs(before, after, "higher", _TOO_SMALL_TO_MATTER, metrics=1, most_pairs=most_pairs)
 
-    judgement = paired_test(
-        [pair.own.figure or 0 for pair in pairs], [pair.candidate.figure or 0 for pair in pairs]
-    )
+    judgement = paired_test(_own_figures(pairs), [pair.candidate.figure or 0 for pair in pairs])
     if judgement.verdict == "improved":
         return Proof(candidate, pairs, "faster", judgement)
     if _own_always_missed(pairs):  # then holding the limits is a gain, at any speed
@@ -84,6 +90,16 @@ def _judged(candidate: Candidate, pairs: list[Pair], most_pairs: int) -> Proof:
         if of_attainment.verdict == "improved":
             return Proof(candidate, pairs, "holds_limits", judgement)
     return Proof(candidate, pairs, "not_shown", judgement)
+
+
+def _own_figures(pairs: list[Pair]) -> list[float]:
+    """Returns the figures of the user's settings, with each 0 raised to the lowest of the others.
+
+    A load near its capacity may settle in one start and not in the next. The test would take that 0 for
+    noise, so the candidate would lose because the user's settings did worse.
+    """
+    lowest = min((pair.own.figure for pair in pairs if pair.own.figure), default=0)
+    return [pair.own.figure or lowest for pair in pairs]
 
 
 def _own_always_missed(pairs: list[Pair]) -> bool:

@@ -2,6 +2,8 @@
 
 The first trial has the user's own settings. Its start-up may have downloaded or compiled, which no later one
 repeats. So its start-up counts only while no other trial has given a figure.
+
+A trial with a figure of 0 does not count either. Its load was waited for in vain, which takes far longer.
 """
 
 from collections.abc import Sequence
@@ -14,7 +16,7 @@ from gratbench.tuning.space import OWN, Candidate
 class Timing:
     def __init__(self, trials: Sequence[Trial]) -> None:
         self._first = trials[0].reading
-        self._later = [trial for trial in trials[1:] if trial.reading.figure is not None]
+        self._later = [trial for trial in trials[1:] if trial.reading.figure]
 
     @property
     def is_first_guess(self) -> bool:

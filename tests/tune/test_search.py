@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 from simulated_engines import START_S, Engine, SimulatedBench, engine_with_gain, idle_engine
@@ -258,6 +259,73 @@ def test_a_repeat_that_fails_is_the_last():
     outcome, bench = tuned(engine_of(SLOTS, gains={"slots=2": 0.8}), kind=FailsLater)
     assert bench.starts("repeat") == 1
     assert "too few starts were repeated" in findings.summary(outcome, GOAL, 30)
+
+
+GOODPUT = Goal("request_goodput", {"ttft_ms": 500}, attainment=0.99, rate=2)
+
+
+def with_goodputs(own, candidate):
+    """Returns a kind of bench whose proof gives these goodputs in turn. A goodput of 0 did not settle."""
+    left = {False: list(own), True: list(candidate)}
+
+    class Scripted(SimulatedBench):
+        def measure(self, order):
+            seconds = super().measure(order).seconds
+            figure = 1.8 if order.candidate else 1.0
+            if order.phase == "proof":
+                figure = left[bool(order.candidate)].pop(0)
+            return Reading(seconds, figure, figure + 0.5, attainment=figure / 2 or None)
+
+    return Scripted
+
+
+def proved_with(own, candidate):
+    kind = with_goodputs(own, candidate)
+    return tuned(engine_of(IDLE, gains={}), minutes=9 * START_S / 60, kind=kind)[0]
+
+
+def test_a_start_of_the_users_settings_that_does_not_settle_does_not_count_against_the_candidate():
+    outcome = proved_with(own=[0.96, 0.94, 0], candidate=[1.79, 1.82, 1.81])
+    assert outcome.winner == changes(idle="on")
+    assert "With your settings it was 0 in 1 of them" in findings.summary(outcome, GOODPUT, 5)
+
+
+def test_a_candidate_that_does_not_settle_in_the_proof_is_given_up():
+    outcome = proved_with(own=[1, 1, 1], candidate=[1.8, 0, 1.8])
+    assert outcome.winner == OWN
+    assert not outcome.search.is_allowed(changes(idle="on"))
+
+
+def test_a_candidate_that_was_ahead_in_every_pair_is_not_said_to_show_no_gain():
+    outcome = proved_with(own=[0.5, 1.2, 0.9], candidate=[1.8, 1.7, 1.9])
+    summary = findings.summary(outcome, GOODPUT, 5)
+    assert outcome.winner == OWN
+    assert "was ahead in all 3 fresh pairs" in summary
+    assert "give --minutes" in summary
+
+
+def test_no_more_goodput_could_have_been_missed_than_the_rate_offers():
+    outcome = proved_with(own=[0.5, 1.2, 0.9], candidate=[1.8, 1.7, 1.9])
+    own = fmean(trial.reading.figure for trial in outcome.trials if trial.candidate == OWN)
+    assert own * (1 + findings.most_missed(outcome, GOODPUT)) == pytest.approx(GOODPUT.rate)
+
+
+def test_a_slow_candidate_that_does_not_settle_does_not_end_the_search():
+    class Unsettled(SimulatedBench):
+        def measure(self, order):
+            if not changes(idle="on") <= order.candidate:
+                return super().measure(order)
+            self.seconds_left -= 2 * START_S
+            return Reading(2 * START_S, figure=0, score=1e-6)
+
+    engine = engine_of(SLOTS, IDLE, gains={"slots=2": 2}, guess=changes(idle="on"))
+    outcome, _ = tuned(engine, minutes=13 * START_S / 60, kind=Unsettled)
+    assert outcome.winner == changes(slots="2")
+
+
+def test_a_candidate_is_held_against_all_starts_of_the_users_settings():
+    outcome = replace(without_a_proof(own=[21.3], on=[21.0]), repeats=[Reading(START_S, 20.5, 20.5)] * 3)
+    assert "was far enough ahead" in findings.summary(outcome, GOAL, 6)
 
 
 def without_a_proof(own, on):

@@ -65,6 +65,9 @@ def answer(
         warnings=_warnings(search.settings_of(winner), bench),
         worth=list(findings.worth_of_values(outcome)),
     )
+    if proof and proof.is_promising:
+        keys = shlex.join(overrides_between(own, search.config_of(own, proof.candidate)))
+        kept = replace(kept, notes=[f"To try that candidate yourself, add {keys}", *kept.notes])
     if proof is None or not proof.is_won:
         next_command = _sustainable_rate_command(sweep) if _holds_its_rate(outcome, search) else None
         missed = findings.most_missed(outcome, search.goal)

@@ -110,7 +110,9 @@ def _trial_plots(tuning: Tuning) -> list[Plot]:
         canvas.explain(label, linestyle="", **look)
     canvas.axes.locator_params("x", integer=True)
     canvas.axes.set_ylim(0, 1.08 * max(entry.value or 0 for entry in measuring))
-    caption = "The proof's pairs are fresh starts, so the luck of the search does not count in them."
+    caption = "Each start launches the engine or the trainer afresh."
+    if any(entry.pair for entry in measuring):
+        caption = "The proof's pairs are fresh starts, so the luck of the search does not count in them."
     minutes = f"{number(tuning.trials[-1].spent_s / 60)} of {tuning.minutes:g} minutes"
     return [canvas.finish("trials", "Each start in turn", caption, [minutes])]
 
