@@ -3,7 +3,7 @@
 The first trial has the user's own settings. Its start-up may have downloaded or compiled, which no later one
 repeats. So its start-up counts only while no other trial has given a figure.
 
-A trial with a figure of 0 does not count either. Its load was waited for in vain, which takes far longer.
+A trial with a figure of 0 does not count either. Its load may never have settled, which takes far longer.
 """
 
 from collections.abc import Sequence

@@ -77,6 +77,17 @@ def test_settings_that_hold_the_rate_are_kept_and_land_in_mlflow(cli, tunable, s
     assert "Keep your settings" in parent.data.tags["mlflow.note.content"]
 
 
+def test_a_candidate_gets_less_time_to_settle_than_the_users_settings(cli, tunable, monkeypatch):
+    interrupt_before_trial(3, monkeypatch)
+    load = ["serving.rate=20", "serving.output_len=8", "serving.slo.tpot_ms=30"]
+    cli("tune", *tunable, *NO_VIEWS, *load, "--flag", "pace=fast")
+    sweep = api.load("tuning")
+    own_s = Tuning.of(sweep).trials[0].measuring_s
+    own_wait, candidate_wait = (record.config["serving"]["max_settle_s"] for record in sweep.records)
+    assert own_wait is None
+    assert 3 * own_s <= candidate_wait <= 3 * own_s + 3
+
+
 def test_a_start_that_hangs_ends_with_the_budget(tunable, cli):
     hanging = [*tunable, *NO_VIEWS, "serving.concurrency=4", "engine.args=[--pace,hangs]"]
     with pytest.raises(api.JobFailed, match=r"your own settings gave no figure.*more time than --minutes"):

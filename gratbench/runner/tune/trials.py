@@ -4,6 +4,7 @@ After `resume`, the search begins again from nothing. It orders the same trials 
 in the list are answered from their Records.
 """
 
+import math
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ from gratbench.runner.tune.deadline import deadline
 from gratbench.runner.tune.search_plan import SearchPlan, fidelity_config, job_of, why_ruled_out
 from gratbench.stages.capacity import Capacity
 from gratbench.stages.fidelity import Fidelity, is_folder
+from gratbench.stages.serving import Serving
 from gratbench.tuning.answer import TrialEntry, label_of
 from gratbench.tuning.bench import Order, Reading
 from gratbench.tuning.space import OWN, Candidate
@@ -30,6 +32,7 @@ from gratbench.tuning.space import OWN, Candidate
 # This much of the budget is kept for stopping the last engine, for MLflow and for the report.
 _CLOSING_S = 15.0
 _MOST_CLOSING_SHARE = 0.1
+_PATIENCE_IN_OWN_TRIALS = 3  # times as long as the user's own settings took to settle and be measured
 _ROWS_LEAK = "rows that share a sequence attend to each other, which changes what is learnt"
 
 
@@ -169,6 +172,8 @@ class SweepBench:
             config = fidelity_config(config)
         elif order.expected and self._search.goal.stage == Capacity.name:
             config = _aimed(config, order, number)
+        elif order.phase == "search" and order.candidate != OWN and self._search.goal.rate:
+            config = _impatient(config, own_trial=self.entries[0])
         plan = make_plan([config])
         job = job_of(plan)
         settings = self._search.settings_of(order.candidate)
@@ -217,6 +222,19 @@ def _aimed(config: Config, order: Order, number: int) -> Config:
     least = round(order.hopeless_below, 6) if order.hopeless_below else capacity.min_rate
     capacity = replace(capacity, first_rate=first_rate, min_rate=least and min(least, first_rate))
     return replace(config, capacity=capacity)  # type: ignore[call-arg]
+
+
+def _impatient(config: Config, own_trial: TrialEntry) -> Config:
+    """Gives a candidate up early if it cannot settle a rate that the user's own settings did settle.
+
+    The usual wait is two minutes or more, which can be most of a search's time.
+    """
+    serving = Serving.of(config).serving
+    if serving.max_settle_s or own_trial.value is None:
+        return config
+    patience_s = math.ceil(_PATIENCE_IN_OWN_TRIALS * max(1, own_trial.measuring_s))
+    serving = replace(serving, max_settle_s=patience_s)
+    return replace(config, serving=serving)
 
 
 class _Stopwatch(ExitStack, Observer):
