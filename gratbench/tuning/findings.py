@@ -140,6 +140,8 @@ def summary(outcome: Outcome, goal: Goal, minutes: float) -> str:
             f"How much could have been missed is unknown, as {_UNKNOWN_DRIFT.reason}. "
             "`gratbench ab` can test a close candidate against your settings."
         )
+    elif missed == Unknown(_FROM_ZERO) and outcome.search.usable:
+        sentences.append("How much could have been missed is unknown, as a start of your settings gave 0.")
     elif not isinstance(missed, Unknown) and result != "at_ceiling":
         sentences.append(
             f"The most that could have been missed among the settings tried is {share(missed)}, "

@@ -328,6 +328,11 @@ def test_a_candidate_is_held_against_all_starts_of_the_users_settings():
     assert "was far enough ahead" in findings.summary(outcome, GOAL, 6)
 
 
+def test_the_answer_says_why_a_repeat_of_0_leaves_no_bound():
+    outcome = replace(without_a_proof(own=[0.6], on=[0.3]), repeats=[Reading(START_S, 0, 0.5)])
+    assert "unknown, as a start of your settings gave 0" in findings.summary(outcome, GOODPUT, 6)
+
+
 def without_a_proof(own, on):
     """Returns a search that ended with these figures for the user's settings, and for `idle=on`."""
     search = Search(Space((IDLE,)), rules_out=lambda _: False)
