@@ -113,7 +113,7 @@ def advise(
     notes = _model_warnings(trials)
     if cards.name and not (memory_gib or measured) and (note := size_note(cards.name)):
         notes.append(f"{note}.")
-    if not kv_precisions and "fp8" not in card.tflops:
+    if not kv_precisions and "fp8" not in _usual_caches(card):
         notes.append(_NO_FP8_CACHE)
     return _advice(trials, cards.count, load, limits, notes)
 
@@ -255,9 +255,7 @@ def _deployments(
 
     An empty list of names, precisions or KV precisions stands for the default choices.
     """
-    kv_precisions = kv_precisions or [
-        cache for cache in KV_PRECISIONS if cache == "auto" or cache in gpu.tflops
-    ]
+    kv_precisions = kv_precisions or _usual_caches(gpu)
     # If the user names both a model and a precision, we predict that pair even without a known checkpoint.
     asked_for = bool(names and precisions)
     deployments = []
@@ -283,6 +281,10 @@ def _deployments(
     if not deployments:
         raise BadInput("no preset has these precisions and layouts: name a model")
     return deployments
+
+
+def _usual_caches(gpu: Gpu) -> list[str]:
+    return [cache for cache in KV_PRECISIONS if cache == "auto" or cache in gpu.tflops]
 
 
 def _usual_precisions(model: NamedModel, gpu: Gpu) -> list[str]:

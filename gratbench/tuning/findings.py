@@ -19,7 +19,9 @@ from gratbench.tuning.space import OWN, Candidate, Change, Setting
 from gratbench.verdicts.regression import CONFIDENCE, FALSE_ALARMS, FEWEST_PAIRS
 
 _UNKNOWN_DRIFT = Unknown("too few starts were repeated to measure the noise between starts")
-_FROM_ZERO = "your settings did not hold the limits, so their figure is 0 and a gain has no percentage"
+_FROM_ZERO = Unknown(
+    "your settings did not hold the limits, so their figure is 0 and a gain has no percentage"
+)
 
 
 def gain_of(proof: Proof) -> Gain:
@@ -27,7 +29,7 @@ def gain_of(proof: Proof) -> Gain:
     assert judgement
     pairs = len(proof.pairs)
     if judgement.interval is None or not all(pair.own.figure for pair in proof.pairs):
-        return Gain(None, None, None, CONFIDENCE, pairs, _FROM_ZERO)
+        return Gain(None, None, None, CONFIDENCE, pairs, _FROM_ZERO.reason)
     low, high = judgement.interval
     return Gain(judgement.change, low, high, CONFIDENCE, pairs)
 
@@ -41,7 +43,7 @@ def most_missed(outcome: Outcome, goal: Goal) -> float | Unknown:
     proof = outcome.result if isinstance(outcome.result, Proof) else None
     own_figures = _own_figures(outcome)
     if not all(own_figures):
-        return Unknown(_FROM_ZERO)
+        return _FROM_ZERO
     most_possible = _most_possible_gain(outcome, goal)
     if outcome.result == "at_ceiling" and most_possible < math.inf:
         return most_possible
@@ -140,7 +142,7 @@ def summary(outcome: Outcome, goal: Goal, minutes: float) -> str:
             f"How much could have been missed is unknown, as {_UNKNOWN_DRIFT.reason}. "
             "`gratbench ab` can test a close candidate against your settings."
         )
-    elif missed == Unknown(_FROM_ZERO) and outcome.search.usable:
+    elif missed == _FROM_ZERO and outcome.search.usable:
         sentences.append("How much could have been missed is unknown, as a start of your settings gave 0.")
     elif not isinstance(missed, Unknown) and result != "at_ceiling":
         sentences.append(

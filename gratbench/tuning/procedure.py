@@ -84,7 +84,6 @@ class _Tuning:
         self._seed = seed
         self._search = Search(space, bench.rules_out)
         self._vetted: set[Candidate] = {OWN}  # the sets of risky changes that passed the fidelity gate
-        self._repeats: list[Reading] = []
 
     def run(self) -> Outcome:
         own = self._bench.measure(Order(OWN, "search", self._bench.seconds_left))
@@ -97,8 +96,7 @@ class _Tuning:
             self._explore()
             leader = self._leader_to_prove()
             if stop := self._why_no_proof(leader):
-                self._measure_drift()
-                return self._outcome(stop)
+                return self._outcome(stop, self._repeat_own_settings())
             if not self._passes_gate(leader):
                 continue
             self._measure_without_loss(leader)
@@ -107,8 +105,8 @@ class _Tuning:
                 return self._outcome(proof)
             self._search.reject(leader)
 
-    def _outcome(self, result: Proof | Stop) -> Outcome:
-        return Outcome(self._search, result, self._timing.trial_s, self._repeats)
+    def _outcome(self, result: Proof | Stop, repeats: Sequence[Reading] = ()) -> Outcome:
+        return Outcome(self._search, result, self._timing.trial_s, repeats)
 
     # The search
 
@@ -159,23 +157,25 @@ class _Tuning:
             reading = self._bench.measure(Order(lossless, "search", spare_s))
             self._search.add(Trial(lossless, reading))
 
-    def _measure_drift(self) -> None:
-        """Repeats the user's settings, as the most that could have been missed is unknown without the drift.
+    def _repeat_own_settings(self) -> list[Reading]:
+        """Measures the drift, without which the most that could have been missed is unknown.
 
         These starts take the place and the time of a proof. They have no say in which candidate leads.
         """
         search = self._search
         own_figure = search.figure_of(OWN)
         if not search.usable or not own_figure:
-            return  # there is no gain to put a bound on
+            return []  # there is no gain to put a bound on
+        repeats = []
         missing = missing_repeats(exact_figures(search.trials))
         for still_missing in range(missing, 0, -1):
             if self._bench.seconds_left < still_missing * self._timing.seconds_of(OWN):
-                return
+                break
             reading = self._bench.measure(Order(OWN, "repeat", self._bench.seconds_left, own_figure))
-            self._repeats.append(reading)
+            repeats.append(reading)
             if not reading.figure:
-                return
+                break
+        return repeats
 
     # The proof
 
