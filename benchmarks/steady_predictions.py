@@ -21,6 +21,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import yaml
 from predictions import NAMES, QUIET, WIDEST_RANGE, card_named, scores, valid_points
 
@@ -37,9 +38,9 @@ from gratbench.models.source import model_config, snapshot
 from gratbench.models.tokenizer import load_tokenizer
 from gratbench.paths import sibling_program
 from gratbench.processes.child import Child
-from gratbench.sizing.architecture import Architecture, read_architecture
+from gratbench.sizing.architecture import read_architecture
 from gratbench.sizing.memory import SERVING_OVERHEAD, kv_bytes, weights_bytes
-from gratbench.sizing.predict import Setup, predict
+from gratbench.sizing.predict import Setup, predict, simulate
 from gratbench.sizing.step import catalogued_gpu
 
 Point = dict[str, Any]
@@ -48,6 +49,7 @@ CARDS = ("h100", "h200")
 TARGETS = {"mean_tpot_ms": 0.08, "mean_ttft_ms": 0.15, "output_throughput": 0.08}  # the largest median errors
 FEWEST_POINTS = 20
 LEAST_INSIDE_SHARE = 0.8  # of the points, which must lie in their predicted range
+HOST_FACTORS = [tenths / 10 for tenths in range(5, 21)]
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
 QWEN_MOE = {  # Qwen1.5-MoE-A2.7B, which has few and wide experts, and a shared one
     "architectures": ["Qwen2MoeForCausalLM"],
@@ -115,15 +117,17 @@ def predictions() -> list[Point]:
 
 def predicted_point(name: str, model: Model, load: Load) -> Point:
     point = {"model": name, "streams": load.concurrency, "prompt": load.input_len, "reply": load.output_len}
-    arch = read_architecture(model.config)
     for card in map(card_named, CARDS):
-        point[card.name] = prediction(arch, model.precision, load, card)
+        point[card.name] = prediction(setup_of(model, card), load)
     return point
 
 
-def prediction(arch: Architecture, precision: str, load: Load, card: Card) -> dict[str, dict[str, float]]:
+def setup_of(model: Model, card: Card) -> Setup:
     # A router with dummy weights has no favourite experts.
-    setup = Setup(arch, catalogued_gpu(card), precision, even_routing=True)
+    return Setup(read_architecture(model.config), catalogued_gpu(card), model.precision, even_routing=True)
+
+
+def prediction(setup: Setup, load: Load) -> dict[str, dict[str, float]]:
     predicted = asdict(predict(setup, load.traffic()))
     return {figure: {end: round(value, 3) for end, value in predicted[figure].items()} for figure in FIGURES}
 
@@ -270,6 +274,32 @@ def print_points(pairs: list[tuple[Point, PinnedPoint]]) -> None:
         )
 
 
+def print_todays_ranges(folder: Path) -> None:
+    pairs = steady_pairs(predictions(), folder)
+    shares = [f"{NAMES[figure]} {scores(pairs, 'ours', figure).inside_share:.0%}" for figure in FIGURES]
+    print(f"In the ranges that advise gives today: {', '.join(shares)}.")
+
+
+def print_host_factor(pairs: list[tuple[Point, PinnedPoint]]) -> None:
+    """Fits one factor on all the host's costs to the points, and prints the errors that remain."""
+    errors = {factor: errors_on_host(pairs, factor) for factor in HOST_FACTORS}
+    best = min(HOST_FACTORS, key=lambda factor: errors[factor].mean())
+    medians = zip(FIGURES, np.median(errors[best], axis=0), strict=True)
+    words = [f"{NAMES[figure]} {median:.1%}" for figure, median in medians]
+    print(f"With the host's costs {best:g} times as high, the median errors are: {', '.join(words)}.")
+
+
+def errors_on_host(pairs: list[tuple[Point, PinnedPoint]], factor: float) -> Any:
+    """Returns the errors' sizes, with a row for each point and a column for each figure."""
+    errors = []
+    for point, measured in pairs:
+        setup = setup_of(models()[point["model"]], card_named(measured.config["engine.hardware"]))
+        load = closed_loop(point["streams"], point["prompt"], point["reply"])
+        run = simulate(setup.on_slower_host(factor), load.traffic())
+        errors.append([getattr(run, figure) / measured.mean(figure) - 1 for figure in FIGURES])
+    return np.abs(errors)
+
+
 def table(points: list[Point], folder: Path) -> bool:
     pairs = steady_pairs(points, folder)
     if not pairs:
@@ -289,7 +319,9 @@ def table(points: list[Point], folder: Path) -> bool:
         )
         has_good_ranges = score.inside_share >= LEAST_INSIDE_SHARE and score.widest_range <= WIDEST_RANGE
         met = met and has_good_ranges and score.median_error <= TARGETS[figure]
-    print("\nEvery target is met." if met else "\nA target is MISSED.")
+    print("\nEvery target is met.\n" if met else "\nA target is MISSED.\n")
+    print_todays_ranges(folder)
+    print_host_factor(pairs)
     return met
 
 

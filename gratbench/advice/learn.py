@@ -33,22 +33,13 @@ from gratbench.sizing.links import interconnect_at
 from gratbench.sizing.predict import LARGEST_ERROR, Setup, simulate
 from gratbench.sizing.scheduler import Traffic, steady_requests
 from gratbench.sizing.shapes import Shapes
-from gratbench.sizing.step import Errors, Gpu, Tried, catalogued_gpu, gpu_of_generation
+from gratbench.sizing.step import HOST_COSTS, Errors, Gpu, Tried, catalogued_gpu, gpu_of_generation
 from gratbench.stages.bandwidth import Bandwidth
 from gratbench.stages.prediction import setup_of
 from gratbench.stages.serving import Serving
 
 _FIGURE_WEIGHTS = {"mean_tpot_ms": 1, "mean_ttft_ms": 0.5, "output_throughput": 1}  # TTFT is noisier
 FIGURES = tuple(_FIGURE_WEIGHTS)
-_HOST_COSTS = (
-    "planning_ms",
-    "launch_us",
-    "request_ms",
-    "tokenize_us",
-    "reply_ms",
-    "reply_stream_us",
-    "chunk_us",
-)
 # Each key is a group of constants that one factor scales together. Each value says how firmly that factor is
 # held at 1: at 0.05, the factor is doubled only to remove errors of more than 3.5%. The card's shares are
 # known best, and so are held most firmly.
@@ -59,8 +50,8 @@ _FITTED: dict[tuple[str, ...], float] = {
     ("cache_share",): 0.5,
     # A slow CPU raises all the host's costs. Each also has a factor of its own, which moves as far as the
     # points tell that cost from the others: prompts of several lengths tell `tokenize_us` from `reply_ms`.
-    _HOST_COSTS: 0.05,
-    **{(cost,): 0.025 for cost in _HOST_COSTS},
+    HOST_COSTS: 0.05,
+    **{(cost,): 0.025 for cost in HOST_COSTS},
 }
 # The constants of a kernel that the points ran are fitted too, unless we have measured that kernel.
 _KERNEL_CONSTANTS = {"read_share": 0.1, "compute_share": 0.05, "least_tokens": 0.03, "start_us": 0.02}

@@ -18,7 +18,7 @@ PIPELINE_PARALLELISM = "pipeline parallelism"
 # The constants were set on dense models in 16 and 8 bits, on these cards.
 _MEASURED_CARDS = ("H100", "H200")
 MEASURED_KERNELS = ("16-bit", "FP8")
-_FITTED_KERNELS = ("Machete", "16-bit expert")  # on those cards, each was measured on two models
+_FITTED_KERNELS = ("Machete", "16-bit expert")  # on those cards, each was measured on a few models
 _MEASURED_ERRORS = Errors(tpot=0.15, ttft=0.25)
 _ONE_UNKNOWN_ERRORS = Errors(tpot=0.25, ttft=0.25)  # the card, the kernel or the host is new
 _TWO_UNKNOWNS_ERRORS = Errors(tpot=0.35, ttft=0.45)  # a new kernel on a new card, or several cards
@@ -26,6 +26,10 @@ _NO_EVIDENCE_ERRORS = Errors(tpot=0.5, ttft=0.6)
 # A card's overheads may have been fitted to measured points (see `Tried`). The errors of that fit are
 # trusted for prompts and batches up to this many times the largest that were measured.
 _REACH_OF_A_FIT = 2
+# Unless the overheads were fitted to the user's host, its CPU may take this many times as long. Among hosts
+# with one model of CPU, 1.3 times was seen.
+SLOW_HOST_FACTOR = 1.5
+SLOW_HOST = "a slower CPU than ours would slow this load, and --from learns the speed of yours"
 _LONG_PROMPT = 8192  # beyond this many tokens, attention takes a large part of the time
 
 
@@ -72,7 +76,7 @@ def _doubt_about_kernel(kernel: str, is_measured_card: bool, prompt: int) -> Dou
         errors = _NO_EVIDENCE_ERRORS if prompt > _LONG_PROMPT else _TWO_UNKNOWNS_ERRORS
         return Doubt(errors, "vLLM may pick Triton or a faster kernel for gpt-oss's attention")
     if is_measured_card and kernel in _FITTED_KERNELS:
-        why = f"the kernels for {_purpose(kernel)} were measured on two models only"
+        why = f"the kernels for {_purpose(kernel)} were measured on a few models only"
         return Doubt(_ONE_UNKNOWN_ERRORS, why)
     errors = _ONE_UNKNOWN_ERRORS if is_measured_card else _TWO_UNKNOWNS_ERRORS
     return Doubt(

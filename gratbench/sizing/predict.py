@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from gratbench.sizing import doubts
 from gratbench.sizing.architecture import Architecture, CannotSize
@@ -58,7 +58,7 @@ class Prediction:
     link_share: float  # of a step's time, in which the cards exchange activations
     errors: Errors
     doubts: tuple[str, ...]  # why the ranges are wider than those of a set-up that was measured
-    runs: tuple[SimulatedRun, ...]  # the likely run, and perhaps a slower and a faster one
+    runs: tuple[SimulatedRun, ...]  # the likely run, and perhaps slower and faster ones
 
 
 class Pools(NamedTuple):
@@ -131,6 +131,10 @@ class Setup:
     def rests_on_luck(self) -> bool:
         """Says whether the link or the FLOP/s matter, and are known only as a range."""
         return self.layout.cards_per_model > 1 or self.gpu.flops_spread > 1
+
+    def on_slower_host(self, factor: float) -> Self:
+        overheads = self.gpu.overheads.on_slower_host(factor)
+        return replace(self, gpu=replace(self.gpu, overheads=overheads))
 
     def step(self, pace: Pace = LIKELY_PACE) -> StepTime:
         batch_tokens = self.limits.max_num_batched_tokens
@@ -257,8 +261,11 @@ def predict(setup: Setup, traffic: Traffic) -> Prediction:
     # Where a speed is only a range, half of the error comes on top of that range's ends.
     slow = Pace(1 + error / 2, luck=-1)
     fast = Pace(1 - error / 2, luck=1)
+    slow_host = _with_slow_host(setup, traffic)
 
     capacities = [capacity_of(setup, traffic, pool) for pool in pools]
+    if slow_host:
+        capacities.append(capacity_of(slow_host, traffic, pools.likely))
     if setup.rests_on_luck:
         capacities.append(capacity_of(setup, traffic, pools.likely, slow))
         capacities.append(capacity_of(setup, traffic, pools.likely, fast))
@@ -272,6 +279,13 @@ def predict(setup: Setup, traffic: Traffic) -> Prediction:
         runs.append(simulate(setup, traffic, pools.smallest, slow))
         runs.append(simulate(setup, traffic, pools.largest, fast))
     errors = Errors(tpot=error, ttft=max(error, errors.ttft))
+
+    reasons = [doubt.why for doubt in setup.doubted(request.prompt, likely_run.streams)]
+    if slow_host and rate <= capacity.value:
+        run = simulate(slow_host, traffic, pools.likely)
+        runs.append(run)
+        if _is_slower_than_its_errors(run, likely_run, errors):
+            reasons.append(doubts.SLOW_HOST)
 
     overloaded = rate > capacity.value
     has_latencies = not (traffic.steady and overloaded)
@@ -306,9 +320,26 @@ def predict(setup: Setup, traffic: Traffic) -> Prediction:
         preemptions=likely_run.preemptions,
         link_share=_link_share(step, streams, request),
         errors=errors,
-        doubts=tuple(doubt.why for doubt in setup.doubted(request.prompt, likely_run.streams)),
+        doubts=tuple(reasons),
         runs=tuple(runs),
     )
+
+
+def _with_slow_host(setup: Setup, traffic: Traffic) -> Setup | None:
+    """Returns the set-up on a slow CPU, or None if the ranges need not cover one.
+
+    A counted load's requests mostly wait for each other's prefills on the card. A steady load has no such
+    opening burst, so much of its TTFT is the host's.
+    """
+    if setup.gpu.tried or not traffic.steady:
+        return None
+    return setup.on_slower_host(doubts.SLOW_HOST_FACTOR)
+
+
+def _is_slower_than_its_errors(run: SimulatedRun, likely: SimulatedRun, errors: Errors) -> bool:
+    has_slower_ttft = run.mean_ttft_ms > (1 + errors.ttft) * likely.mean_ttft_ms
+    has_slower_tpot = run.mean_tpot_ms > (1 + errors.tpot) * likely.mean_tpot_ms
+    return has_slower_ttft or has_slower_tpot
 
 
 def _link_share(step: StepTime, streams: int, request: MeanRequest) -> float:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from gratbench.hardware.catalogue import Card
 from gratbench.metrics import GIB
@@ -82,6 +82,21 @@ class Overheads:
     def intake_s(self, prompt: int) -> float:
         """Returns the time that the API server takes to pass on a request with this many prompt tokens."""
         return self.request_ms / 1e3 + prompt * self.tokenize_us / 1e6
+
+    def on_slower_host(self, factor: float) -> Self:
+        return replace(self, **{cost: factor * getattr(self, cost) for cost in HOST_COSTS})
+
+
+# The overheads that a slow CPU raises.
+HOST_COSTS = (
+    "planning_ms",
+    "launch_us",
+    "request_ms",
+    "tokenize_us",
+    "reply_ms",
+    "reply_stream_us",
+    "chunk_us",
+)
 
 
 class Errors(NamedTuple):

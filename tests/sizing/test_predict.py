@@ -12,15 +12,17 @@ from gratbench.advice.model import read_model
 from gratbench.hardware.catalogue import find_card
 from gratbench.load.schedule import arrivals
 from gratbench.sizing.architecture import CannotSize
+from gratbench.sizing.doubts import SLOW_HOST, SLOW_HOST_FACTOR
 from gratbench.sizing.epoch import epoch_seconds
 from gratbench.sizing.memory import kv_bytes
 from gratbench.sizing.predict import Setup, predict, simulate
 from gratbench.sizing.roofline import decode_bytes, prefill_flops
 from gratbench.sizing.scheduler import BatchLimits, KvPool, Scheduler, Traffic, steady_requests
-from gratbench.sizing.step import Overheads, catalogued_gpu
+from gratbench.sizing.step import Errors, Overheads, Tried, catalogued_gpu
 
 RTX = find_card("5090")
 QWEN = Setup(read_model("qwen3-8b").arch, catalogued_gpu(RTX))
+ON_H200 = Setup(QWEN.arch, catalogued_gpu(find_card("h200")))
 NO_SERVER = Overheads(request_ms=0, tokenize_us=0, reply_ms=0, reply_stream_us=0)
 
 
@@ -223,6 +225,27 @@ def test_a_steady_loop_obeys_little_s_law(users, reply):
 def test_the_users_of_a_steady_loop_are_not_in_waves():
     settled, waves = predict(QWEN, steady(512, 128, 64)), predict(QWEN, traffic(512, 128, 128, 64))
     assert settled.mean_ttft_ms.value < 0.5 * waves.mean_ttft_ms.value
+
+
+def test_the_range_of_short_prompts_covers_a_slow_cpu_and_says_so():
+    load = steady(128, 96, 64)
+    prediction = predict(ON_H200, load)
+    slowed = simulate(ON_H200.on_slower_host(SLOW_HOST_FACTOR), load)
+    assert prediction.mean_ttft_ms.high == slowed.mean_ttft_ms > 1.25 * prediction.mean_ttft_ms.value
+    assert prediction.doubts == (SLOW_HOST,)
+
+
+def test_a_slow_cpu_does_not_widen_the_range_of_a_long_prefill():
+    prediction = predict(ON_H200, steady(16000, 96, 1))
+    assert prediction.mean_ttft_ms.high == pytest.approx(1.25 * prediction.mean_ttft_ms.value)
+    assert prediction.doubts == ()
+
+
+def test_a_host_that_was_measured_gets_no_room_for_a_slow_cpu():
+    tried = Tried(ON_H200.kernels, prompt=128, streams=64, errors=Errors(tpot=0.08, ttft=0.15))
+    measured = replace(ON_H200, gpu=replace(ON_H200.gpu, tried=tried))
+    ttft = predict(measured, steady(128, 96, 64)).mean_ttft_ms
+    assert ttft.high == pytest.approx(1.15 * ttft.value)
 
 
 def test_a_full_cache_preempts_and_an_fp8_one_holds_out():
