@@ -26,8 +26,7 @@ _NO_EVIDENCE_ERRORS = Errors(tpot=0.5, ttft=0.6)
 # A card's overheads may have been fitted to measured points (see `Tried`). The errors of that fit are
 # trusted for prompts and batches up to this many times the largest that were measured.
 _REACH_OF_A_FIT = 2
-# Unless the overheads were fitted to the user's host, its CPU may take this many times as long. Among hosts
-# with one model of CPU, 1.3 times was seen.
+# Unless the overheads were fitted to the user's host, its CPU may take this many times as long.
 SLOW_HOST_FACTOR = 1.5
 SLOW_HOST = "a slower CPU than ours would slow this load, and --from learns the speed of yours"
 _LONG_PROMPT = 8192  # beyond this many tokens, attention takes a large part of the time
