@@ -1,4 +1,4 @@
-# Long prompts under a tight limit on the time per token, at a rate that vLLM's defaults are predicted to miss.
+# Long prompts under a tight limit on the time per token, at a rate that vLLM's defaults miss on an H200.
 #     python -m gratbench tune +experiment=benchmarks/tune-vllm.yaml --minutes 25
 defaults:
   - override /model: qwen3-8b

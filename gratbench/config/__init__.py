@@ -14,6 +14,7 @@ from gratbench.config.sweep import AUTO, LauncherConfig, MlflowConfig, ReportCon
 from gratbench.config.training import TrainingConfig
 
 UNKNOWN_PRECISION = "unknown"  # the precision of a server or a model tag that the user did not describe
+MOST_SEED = 2**32 - 1
 _MOST_IN_LAYOUT = 64  # more cards than one machine has
 
 
@@ -106,4 +107,4 @@ class Config(SweepKeys):
     quality: QualityConfig = field(default_factory=QualityConfig)
     training: TrainingConfig = field(default_factory=TrainingConfig)
     repeats: int = within(5, 1, 1000)
-    seed: int = within(0, 0, 2**32 - 1)
+    seed: int = within(0, 0, MOST_SEED)

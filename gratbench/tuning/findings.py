@@ -203,8 +203,11 @@ def _why_not_proved(proof: Proof, outcome: Outcome, minutes: float) -> str:
     measured = "" if gain.value is None else f": {gain.value:+.1%} ({interval(gain)})"
     if not proof.is_promising:
         return f"{best} showed no gain in {pairs}{measured}."
+    ahead = f"all {pairs}"
+    if proof.pairs_ahead < gain.pairs:
+        ahead = f"{proof.pairs_ahead} of {pairs}, and behind in none"
     return (
-        f"{best} was ahead in all {pairs}{measured}. That is no proof, which takes "
+        f"{best} was ahead in {ahead}{measured}. That is no proof, which takes "
         f"{1 - FALSE_ALARMS:.0%} confidence. {_more_time(outcome, minutes)}"
     )
 

@@ -44,8 +44,13 @@ class Budget:
 
     @classmethod
     def of(cls, minutes: float) -> Self:
-        times_usual = min(max(1, minutes / USUAL_MINUTES), _MOST_TIMES_USUAL)
-        return cls(60 * minutes, int(_USUAL_TRIALS * times_usual), int(_USUAL_PAIRS * times_usual))
+        factor = times_usual(minutes)
+        return cls(60 * minutes, int(_USUAL_TRIALS * factor), int(_USUAL_PAIRS * factor))
+
+
+def times_usual(minutes: float) -> float:
+    """Returns the factor by which a long budget raises the usual sizes."""
+    return min(max(1, minutes / USUAL_MINUTES), _MOST_TIMES_USUAL)
 
 
 @dataclass(frozen=True)

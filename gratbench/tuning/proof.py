@@ -24,6 +24,11 @@ class Pair:
     own: Reading
     candidate: Reading
 
+    @property
+    def lead(self) -> float:
+        """Returns by how much the candidate's figure is the higher one."""
+        return (self.candidate.figure or 0) - (self.own.figure or 0)
+
 
 @dataclass(frozen=True)
 class Proof:
@@ -38,11 +43,18 @@ class Proof:
 
     @property
     def is_promising(self) -> bool:
-        """Says whether the candidate was ahead in every pair, and yet the test could not decide."""
+        """Says whether the candidate was ahead and never behind, and yet the test could not decide.
+
+        A pair can be level, as both sides may meet the limits for every request of some arrivals.
+        """
         is_undecided = self.judgement is not None and self.judgement.verdict == "inconclusive"
         if self.is_won or not is_undecided:
             return False
-        return all((pair.candidate.figure or 0) > (pair.own.figure or 0) for pair in self.pairs)
+        return self.pairs_ahead > 0 and all(pair.lead >= 0 for pair in self.pairs)
+
+    @property
+    def pairs_ahead(self) -> int:
+        return sum(pair.lead > 0 for pair in self.pairs)
 
 
 def prove(

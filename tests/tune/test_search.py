@@ -304,6 +304,11 @@ def test_a_candidate_that_was_ahead_in_every_pair_is_not_said_to_show_no_gain():
     assert "give --minutes" in summary
 
 
+def test_a_level_pair_does_not_hide_that_a_candidate_was_ahead():
+    summary = findings.summary(proved_with(own=[1.5, 1.9, 1.2], candidate=[1.9, 1.9, 1.9]), GOODPUT, 5)
+    assert "was ahead in 2 of 3 fresh pairs, and behind in none" in summary
+
+
 def test_no_more_goodput_could_have_been_missed_than_the_rate_offers():
     outcome = proved_with(own=[0.5, 1.2, 0.9], candidate=[1.8, 1.7, 1.9])
     own = fmean(trial.reading.figure for trial in outcome.trials if trial.candidate == OWN)

@@ -1,12 +1,15 @@
 """What `tune --plan` would maximise and search, the input that it refuses, and who points to it."""
 
+import json
 import re
 
 import pytest
 from fake_nvml import FakeCard, fake_nvml
 from sweeps import bandwidth, loop
 
+from gratbench.load import datasets
 from gratbench.runner import device
+from gratbench.runner.tune.request import read_request
 from gratbench.runner.tune.story import run_tune
 from gratbench.verdicts.gap import explain_sweep
 
@@ -70,6 +73,44 @@ def test_what_is_maximised_follows_from_the_load(planned, load, sentence):
 def test_the_sustainable_rate_counts_what_arrives(cli, turns, unit):
     keys = [*QWEN, "serving.slo.ttft_ms=500", f"serving.turns={turns}"]
     assert run_tune(keys, flags={}, minutes=30, arguments=[], only_plan=True).unit == unit
+
+
+@pytest.mark.parametrize(
+    ("load", "windows"),
+    [
+        (["serving.concurrency=8"], (3, 8)),
+        (["serving.rate=6"], (1, 24)),
+        (["serving.rate=0.5"], (1, 48)),
+        (["serving.rate=6", "serving.duration_s=60"], (3, 60)),
+        (["serving.rate=6", "repeats=2"], (2, 8)),
+    ],
+)
+def test_a_trial_at_a_rate_has_one_long_window_unless_the_user_sizes_it(load, windows):
+    own = read_request([*QWEN, "serving.slo.tpot_ms=25", *load], minutes=30).own
+    assert (own.repeats, own.serving.duration_s) == windows
+
+
+@pytest.mark.parametrize(("minutes", "window_s"), [(5, 9), (60, 48), (1000, 120)])
+def test_the_window_at_a_rate_follows_the_budget(minutes, window_s):
+    own = read_request([*QWEN, "serving.slo.tpot_ms=25", "serving.rate=6"], minutes).own
+    assert own.serving.duration_s == window_s
+
+
+def test_a_row_that_only_a_pair_would_draw_is_refused_before_the_first_start(
+    cli, vllm, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(datasets, "STEADY_SAMPLE_REQUESTS", 2)
+    rows = [{"prompt": "short"}] * 3 + [{"prompt": "long " * 3000}]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    keys = [*vllm, "serving.dataset=rows.jsonl", "engine.max_model_len=1024", "serving.slo.tpot_ms=25"]
+    seed = next(
+        seed
+        for seed in range(20)
+        if cli("tune", "--plan", *keys, "serving.concurrency=2", f"seed={seed}").code == 0
+    )
+    run = cli("tune", "--plan", *keys, "serving.rate=6", f"seed={seed}")
+    assert run.code == 2
+    assert "rows.jsonl" in run.err
 
 
 def test_it_begins_at_a_smaller_step_for_long_prompts_and_a_tight_tpot(planned, on_card):

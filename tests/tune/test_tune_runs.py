@@ -2,8 +2,10 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import pytest
+import yaml
 from tunable_engine import TOKEN_S, with_tunable_program
 
 from gratbench import api
@@ -73,19 +75,24 @@ def test_settings_that_hold_the_rate_are_kept_and_land_in_mlflow(cli, tunable, s
     assert (answer["verdict"], answer["gain"], answer["overrides"]) == ("kept", None, [])
     assert "already hold your limits" in answer["summary"]
     assert "the sustainable rate" in cli(*shlex.split(answer["next_command"])[3:], "--plan").out
+    assert "The busy spells of the arrivals lasted at most 0.3 s" in " ".join(answer["notes"])
+    assert yaml.safe_load(Path(answer["experiment"]).read_text())["repeats"] == 3
     parent = MlflowClient("sqlite:///mlflow.db").get_run(api.load("tuning").mlflow_run)
     assert "Keep your settings" in parent.data.tags["mlflow.note.content"]
 
 
-def test_a_candidate_gets_less_time_to_settle_than_the_users_settings(cli, tunable, monkeypatch):
-    interrupt_before_trial(3, monkeypatch)
+def test_at_a_rate_a_candidate_gets_less_time_to_settle_and_each_pair_new_arrivals(cli, tunable, monkeypatch):
+    interrupt_before_trial(6, monkeypatch)
     load = ["serving.rate=20", "serving.output_len=8", "serving.slo.tpot_ms=30"]
-    cli("tune", *tunable, *NO_VIEWS, *load, "--flag", "pace=fast")
+    cli("tune", *tunable, *NO_VIEWS, *load, "seed=7", "--flag", "pace=fast")
     sweep = api.load("tuning")
-    own_s = Tuning.of(sweep).trials[0].measuring_s
-    own_wait, candidate_wait = (record.config["serving"]["max_settle_s"] for record in sweep.records)
+    listed = Tuning.of(sweep).trials
+    own_s = listed[0].measuring_s
+    own_wait, candidate_wait = (record.config["serving"]["max_settle_s"] for record in sweep.records[:2])
     assert own_wait is None
     assert 3 * own_s <= candidate_wait <= 3 * own_s + 3
+    assert listed[-1].pair
+    assert [record.config["seed"] for record in sweep.records] == [7 + (trial.pair or 0) for trial in listed]
 
 
 def test_a_start_that_hangs_ends_with_the_budget(tunable, cli):

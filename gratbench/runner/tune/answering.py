@@ -26,9 +26,11 @@ from gratbench.stages.on_engine import OnEngine
 from gratbench.training.tunables import trainer_arguments
 from gratbench.tuning import findings
 from gratbench.tuning.answer import Lossless, TrialEntry, Tuning
+from gratbench.tuning.goal import Goal
 from gratbench.tuning.procedure import Outcome
 from gratbench.tuning.proof import Proof
 from gratbench.tuning.space import OWN, Candidate
+from gratbench.verdicts.regression import FEWEST_REPEATS
 
 EXPERIMENT_FILE = "tuned.yaml"
 # These figures are given before and after, beside the maximised one, where the Records have them.
@@ -61,7 +63,7 @@ def answer(
         command=_command(config, sweep.folder),
         experiment=str(experiment),
         before=_means([bench.record_of(entry) for entry in own_entries], search.goal.metric),
-        notes=[*_notes(outcome, bench.entries), *_replica_notes(config)],
+        notes=[*_notes(outcome, bench.entries), *_load_notes(config, search.goal), *_replica_notes(config)],
         warnings=_warnings(search.settings_of(winner), bench),
         worth=list(findings.worth_of_values(outcome)),
     )
@@ -166,6 +168,21 @@ def _notes(outcome: Outcome, entries: list[TrialEntry]) -> Iterator[str]:
         yield f"Not tried within the budget: {' '.join(untried)}."
 
 
+def _load_notes(config: Config, goal: Goal) -> Iterator[str]:
+    """Says for which load the answer holds, as the user may have left much of it at its defaults."""
+    if config.stages == ["training"]:
+        return
+    serving = config.serving
+    if serving.dataset == "synthetic":
+        yield f"The load had {serving.prompt_tokens:,} tokens in and {serving.output_len:,} out."
+    if goal.rate and serving.arrival != "constant":
+        yield (
+            f"The busy spells of the arrivals lasted at most {serving.duration_s:g} s. Real traffic has "
+            "longer ones, in which more requests miss the limits. If the server is near its capacity, give "
+            "more --minutes or a longer serving.duration_s."
+        )
+
+
 def _holds_its_rate(outcome: Outcome, search: SearchPlan) -> bool:
     return outcome.result == "at_ceiling" and search.goal.rate is not None and outcome.winner == OWN
 
@@ -208,6 +225,8 @@ def _experiment_text(config: Config, sweep_id: str) -> str:
     if not is_training:
         keys["serving.duration_s"] = config.serving.duration_s
         keys.pop("serving.requests", None)
+    if config.stages == ["serving"]:  # a pin of this experiment needs that many for a verdict
+        keys["repeats"] = max(config.repeats, FEWEST_REPEATS)
     of_sweep = [key.name for key in fields(SweepKeys)]
     of_job = {key: value for key, value in keys.items() if key.partition(".")[0] not in of_sweep}
     heading = f"# The settings that the tuning {sweep_id} ended on, under its load.\n"

@@ -15,6 +15,7 @@ from gratbench.runner.point_size import DURATION, REQUESTS
 from gratbench.stages.capacity import Capacity
 from gratbench.stages.registry import STAGES
 from gratbench.tuning.goal import Goal
+from gratbench.tuning.procedure import times_usual
 
 LONGEST_MINUTES = 7 * 24 * 60
 MOST_VALUES = 200  # of all settings together; even a long search tries fewer
@@ -142,9 +143,16 @@ def _stages_left_out(config: Config, given: set[str]) -> list[str]:
 def _sized_as_trials(typed: Axes, given: set[str], goal: Goal, minutes: float) -> Axes:
     """Returns the overrides of a trial. Sizes that the user gave are kept."""
     axes: Axes = {**typed, "stages": [[goal.stage]], "starts": [1], "baseline": [None]}
-    if "repeats" not in given:
-        axes["repeats"] = [_REPEATS[goal.stage]]
+    repeats = _REPEATS[goal.stage]
     window_s = min(USUAL_DURATION_S, max(_SHORTEST_WINDOW_S, round(_WINDOW_SHARE * 60 * minutes)))
+    if goal.rate and not given & {"repeats", DURATION}:
+        # No busy spell outlasts a window, and it is in such spells that requests miss their limits. So the
+        # windows are joined into one, which a long budget lengthens.
+        shortest_s = math.ceil(_FEWEST_ARRIVALS / goal.rate)
+        window_s = repeats * max(shortest_s, round(window_s * times_usual(minutes)))
+        repeats = 1
+    if "repeats" not in given:
+        axes["repeats"] = [repeats]
     if goal.stage == "capacity":
         # The user cannot know beforehand which stage tune will run, so a duration sizes the probes too.
         duration = axes.pop(DURATION, None)

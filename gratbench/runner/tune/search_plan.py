@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import msgspec
 
-from gratbench.config import Config
+from gratbench.config import MOST_SEED, Config
 from gratbench.config.tunable import Edit, Tunable
 from gratbench.engines.command import refuse_labels_without_effect
 from gratbench.errors import BadInput, JobFailed, first_line
@@ -24,6 +24,7 @@ from gratbench.stages.fitting import WILL_NOT_FIT
 from gratbench.stages.on_engine import OnEngine
 from gratbench.stages.under_load import UnderLoad
 from gratbench.tuning.goal import Goal
+from gratbench.tuning.procedure import Budget
 from gratbench.tuning.space import Candidate, Change, Setting, Space
 
 SEARCH_FILE = "search.json"
@@ -90,6 +91,8 @@ def plan_search(request: Request, flags: Flags, minutes: float, own_plan: Plan) 
         raise BadInput(_nothing_to_search(own, left_out))
     if any(tunable.effect != "speed" for tunable in tunables):
         _check_fidelity_stage(own, own_plan.only_shown)
+    if request.goal.rate and own.serving.dataset != "synthetic":
+        _check_rows_of_pairs(own, minutes, own_plan.only_shown)
     tunables, start = guess(tunables, own, request.goal)
     settings = [Setting(one.name, one.own, tuple(one.values), one.effect, one.note) for one in tunables]
     edits = {one.name: {value: one.edit(value) for value in one.values} for one in tunables}
@@ -167,6 +170,21 @@ def _check_fidelity_stage(own: Config, only_shown: bool) -> None:
     job = job_of(make_plan([fidelity_config(own)], only_shown))
     if job.early_failure:
         raise JobFailed(f"the fidelity gate cannot run: {job.early_failure}")
+
+
+def with_arrivals_of_pair(config: Config, pair: int) -> Config:
+    """Gives a pair of the proof its own arrivals.
+
+    Goodput depends much on how the arrivals happen to bunch up. If the pairs had those of the search, they
+    would repeat the winner's luck, and agree far more closely than the gain is known.
+    """
+    return replace(config, seed=(config.seed + pair) % (MOST_SEED + 1))
+
+
+def _check_rows_of_pairs(own: Config, minutes: float, only_shown: bool) -> None:
+    """A pair's seed also draws its own sample of a large dataset, which may hold a row that is refused."""
+    for pair in range(1, Budget.of(minutes).most_pairs + 1):
+        make_plan([with_arrivals_of_pair(own, pair)], only_shown)
 
 
 def _nothing_to_search(own: Config, left_out: dict[str, str]) -> str:

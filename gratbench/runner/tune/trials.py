@@ -21,7 +21,13 @@ from gratbench.runner.observer import Observer
 from gratbench.runner.plan import Plan, make_plan
 from gratbench.runner.running import PlanRun
 from gratbench.runner.tune.deadline import deadline
-from gratbench.runner.tune.search_plan import SearchPlan, fidelity_config, job_of, why_ruled_out
+from gratbench.runner.tune.search_plan import (
+    SearchPlan,
+    fidelity_config,
+    job_of,
+    why_ruled_out,
+    with_arrivals_of_pair,
+)
 from gratbench.stages.capacity import Capacity
 from gratbench.stages.fidelity import Fidelity, is_folder
 from gratbench.stages.serving import Serving
@@ -174,6 +180,8 @@ class SweepBench:
             config = _aimed(config, order, number)
         elif order.phase == "search" and order.candidate != OWN and self._search.goal.rate:
             config = _impatient(config, own_trial=self.entries[0])
+        elif order.pair and self._search.goal.rate:
+            config = with_arrivals_of_pair(config, order.pair)
         plan = make_plan([config])
         job = job_of(plan)
         settings = self._search.settings_of(order.candidate)
