@@ -274,10 +274,10 @@ def print_points(pairs: list[tuple[Point, PinnedPoint]]) -> None:
         )
 
 
-def print_todays_ranges(folder: Path) -> None:
+def print_present_ranges(folder: Path) -> None:
     pairs = steady_pairs(predictions(), folder)
     shares = [f"{NAMES[figure]} {scores(pairs, 'ours', figure).inside_share:.0%}" for figure in FIGURES]
-    print(f"In the ranges that advise gives today: {', '.join(shares)}.")
+    print(f"In the ranges of the present predictor: {', '.join(shares)}.")
 
 
 def print_host_factor(pairs: list[tuple[Point, PinnedPoint]]) -> None:
@@ -320,7 +320,7 @@ def table(points: list[Point], folder: Path) -> bool:
         has_good_ranges = score.inside_share >= LEAST_INSIDE_SHARE and score.widest_range <= WIDEST_RANGE
         met = met and has_good_ranges and score.median_error <= TARGETS[figure]
     print("\nEvery target is met.\n" if met else "\nA target is MISSED.\n")
-    print_todays_ranges(folder)
+    print_present_ranges(folder)
     print_host_factor(pairs)
     return met
 

@@ -57,7 +57,7 @@ class SimulatedBench:
         self._seed = seed
 
     def measure(self, order: Order) -> Reading:
-        timetable = Timetable.of(self._serving, windows=1, seed=self._seed + order.pair)
+        timetable = Timetable.of(self._serving, windows=1, seed=self._seed + order.draw)
         cycle = timetable.cycle_arrivals
         due = [time for time, _ in islice(timetable.arrivals(), 4 * cycle)]
         attainment = fmean(within_limits(order.candidate, due)[2 * cycle : 3 * cycle])

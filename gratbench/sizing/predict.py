@@ -261,11 +261,8 @@ def predict(setup: Setup, traffic: Traffic) -> Prediction:
     # Where a speed is only a range, half of the error comes on top of that range's ends.
     slow = Pace(1 + error / 2, luck=-1)
     fast = Pace(1 - error / 2, luck=1)
-    slow_host = _with_slow_host(setup, traffic)
 
     capacities = [capacity_of(setup, traffic, pool) for pool in pools]
-    if slow_host:
-        capacities.append(capacity_of(slow_host, traffic, pools.likely))
     if setup.rests_on_luck:
         capacities.append(capacity_of(setup, traffic, pools.likely, slow))
         capacities.append(capacity_of(setup, traffic, pools.likely, fast))
@@ -281,8 +278,8 @@ def predict(setup: Setup, traffic: Traffic) -> Prediction:
     errors = Errors(tpot=error, ttft=max(error, errors.ttft))
 
     reasons = [doubt.why for doubt in setup.doubted(request.prompt, likely_run.streams)]
-    if slow_host and rate <= capacity.value:
-        run = simulate(slow_host, traffic, pools.likely)
+    if _must_cover_a_slow_host(setup, traffic):
+        run = simulate(setup.on_slower_host(doubts.SLOW_HOST_FACTOR), traffic, pools.likely)
         runs.append(run)
         if _is_slower_than_its_errors(run, likely_run, errors):
             reasons.append(doubts.SLOW_HOST)
@@ -325,15 +322,13 @@ def predict(setup: Setup, traffic: Traffic) -> Prediction:
     )
 
 
-def _with_slow_host(setup: Setup, traffic: Traffic) -> Setup | None:
-    """Returns the set-up on a slow CPU, or None if the ranges need not cover one.
+def _must_cover_a_slow_host(setup: Setup, traffic: Traffic) -> bool:
+    """Says whether the load is a steady closed loop, on a host whose speed is not known.
 
-    A counted load's requests mostly wait for each other's prefills on the card. A steady load has no such
-    opening burst, so much of its TTFT is the host's.
+    Much of such a loop's TTFT is the host's, whereas a counted load mostly waits for the prefills of its
+    opening burst. A rate might overload the slow host, and its run would then have no settled figures.
     """
-    if setup.gpu.tried or not traffic.steady:
-        return None
-    return setup.on_slower_host(doubts.SLOW_HOST_FACTOR)
+    return traffic.steady and not traffic.rate and not setup.gpu.tried
 
 
 def _is_slower_than_its_errors(run: SimulatedRun, likely: SimulatedRun, errors: Errors) -> bool:

@@ -5,6 +5,10 @@ from typing import Literal, Protocol
 
 from gratbench.tuning.space import Candidate
 
+# The user's settings hold a rate only if they do so in this many draws of the arrivals. The search goes on
+# with the first draw that they miss.
+DRAWS_TO_HOLD = 3
+
 # A repeat is a further start of the user's settings, which measures the drift where there is no proof.
 Phase = Literal["search", "fidelity", "proof", "repeat"]
 
@@ -21,6 +25,7 @@ class Reading:
     attainment: float | None = None  # the share of requests within the limits, if there are limits
     misses_limits: bool = False  # where the limits are a condition, and not a part of the figure
     at_ceiling: bool = False  # no settings can give a higher figure under this load
+    rests_on_arrivals: bool = False  # the figure would differ with other random arrivals
     is_upper_bound: bool = False  # the trial was dropped early, and its true figure is lower
     measuring_s: float = 0  # the part of `seconds` that came after the start-up
 
@@ -35,6 +40,7 @@ class Order:
     expected: float | None = None  # a figure near which the result is likely
     hopeless_below: float | None = None  # the trial may end once its figure is known to be lower
     pair: int | None = None  # in the proof
+    draw: int = 0  # trials with the same draw get the same random arrivals
 
 
 class Bench(Protocol):

@@ -177,8 +177,9 @@ def _why_kept(outcome: Outcome, goal: Goal, minutes: float) -> str:
     if result == "at_ceiling":
         if goal.metric == "sustainable_rate":
             return "They already hold capacity.max_rate, which is the highest rate that is tried."
-        attainment = search.trials[0].reading.attainment or 0
-        return f"They already hold your limits at this rate, for {attainment:.1%} of the requests."
+        attainments = [reading.attainment or 0 for reading in _own_readings(outcome)]
+        held = f"for {fmean(attainments):.1%} of the requests in {counted(len(attainments), 'start')}"
+        return f"They already hold your limits at this rate, {held}."
     if not others:
         return f"No candidate was tried. {_more_time(outcome, minutes)}"
     if all(search.figure_of(candidate) is None for candidate in others):

@@ -123,8 +123,14 @@ class Goal:
             score = figure + _WEIGHT_OF_COMPLETED * (record.value("request_throughput") or 0)
             # The user's own settings need no tuning once they hold the share that was asked for.
             enough = self.attainment if order.candidate == OWN else max(self.attainment or 0, _NEARLY_ALL)
-            at_ceiling = _reaches(attainment, enough)
-            return Reading(seconds, figure, max(score, _LEAST_SCORE), attainment, at_ceiling=at_ceiling)
+            return Reading(
+                seconds,
+                figure,
+                max(score, _LEAST_SCORE),
+                attainment,
+                at_ceiling=_reaches(attainment, enough),
+                rests_on_arrivals=record.config["serving"]["arrival"] != "constant",
+            )
         if self.limits and not _reaches(attainment, self.attainment):
             score = progress_score(figure, attainment or 0)
             return Reading(seconds, figure, max(score, _LEAST_SCORE), attainment, misses_limits=True)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from gratbench.tuning.bench import Bench, Order, Reading
+from gratbench.tuning.bench import DRAWS_TO_HOLD, Bench, Order, Reading
 from gratbench.tuning.drift import missing_repeats
 from gratbench.tuning.proof import Proof, prove
 from gratbench.tuning.search import CLEAR_LOSS, Search, Trial, exact_figures
@@ -58,7 +58,7 @@ class Outcome:
     search: Search
     result: Proof | Stop
     trial_s: float  # the usual time of a trial, with its start
-    repeats: Sequence[Reading] = ()  # of the user's settings, after the search
+    repeats: Sequence[Reading] = ()  # of the user's settings, beside their trial in the search
 
     @property
     def trials(self) -> list[Trial]:
@@ -88,15 +88,16 @@ class _Tuning:
         self._budget = budget
         self._seed = seed
         self._search = Search(space, bench.rules_out)
+        self._draw = 0  # of the arrivals, which all trials of the search share
         self._vetted: set[Candidate] = {OWN}  # the sets of risky changes that passed the fidelity gate
 
     def run(self) -> Outcome:
-        own = self._bench.measure(Order(OWN, "search", self._bench.seconds_left))
+        *held_before, own = self._measure_own_settings()
         self._search.add(Trial(OWN, own))
         if own.figure is None:
             return self._outcome("own_failed")
         if own.at_ceiling:
-            return self._outcome("at_ceiling")
+            return self._outcome("at_ceiling", held_before)
         while True:
             self._explore()
             leader = self._leader_to_prove()
@@ -114,6 +115,17 @@ class _Tuning:
         return Outcome(self._search, result, self._timing.trial_s, repeats)
 
     # The search
+
+    def _measure_own_settings(self) -> list[Reading]:
+        """Starts the user's settings. If they hold the rate, it tries them with other arrivals."""
+        readings = []
+        while True:
+            own = self._bench.measure(Order(OWN, "search", self._bench.seconds_left, draw=self._draw))
+            readings.append(own)
+            may_be_luck = own.at_ceiling and own.rests_on_arrivals and len(readings) < DRAWS_TO_HOLD
+            if not may_be_luck or self._bench.seconds_left < _SLOW_TRIAL * own.seconds:
+                return readings
+            self._draw += 1
 
     def _explore(self) -> None:
         while (trials_left := self._trials_left) > 0:
@@ -135,8 +147,8 @@ class _Tuning:
         most_seconds = left_s - _TIME_MARGIN * self._seconds_to_prove(leader)
         if self._timing.is_first_guess:  # which may be far too high
             most_seconds = max(most_seconds, min(left_s, _SLOW_TRIAL * self._timing.trial_s))
-        reading = self._bench.measure(Order(candidate, "search", most_seconds, leading, hopeless_below))
-        self._search.add(Trial(candidate, reading))
+        order = Order(candidate, "search", most_seconds, leading, hopeless_below, draw=self._draw)
+        self._search.add(Trial(candidate, self._bench.measure(order)))
 
     def _passes_gate(self, candidate: Candidate) -> bool:
         """Checks the answers of the candidate's risky changes, once for each set of them."""
@@ -159,7 +171,7 @@ class _Tuning:
         has_start = len(self._search.trials) < self._budget.most_trials
         spare_s = self._bench.seconds_left - _TIME_MARGIN * self._seconds_to_prove(leader)
         if not is_known and has_start and spare_s > self._timing.trial_s and self._search.can_run(lossless):
-            reading = self._bench.measure(Order(lossless, "search", spare_s))
+            reading = self._bench.measure(Order(lossless, "search", spare_s, draw=self._draw))
             self._search.add(Trial(lossless, reading))
 
     def _repeat_own_settings(self) -> list[Reading]:
@@ -176,7 +188,8 @@ class _Tuning:
         for still_missing in range(missing, 0, -1):
             if self._bench.seconds_left < still_missing * self._timing.seconds_of(OWN):
                 break
-            reading = self._bench.measure(Order(OWN, "repeat", self._bench.seconds_left, own_figure))
+            order = Order(OWN, "repeat", self._bench.seconds_left, own_figure, draw=self._draw)
+            reading = self._bench.measure(order)
             repeats.append(reading)
             if not reading.figure:
                 break

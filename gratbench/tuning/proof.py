@@ -7,7 +7,7 @@ import random
 from dataclasses import dataclass
 from typing import Literal
 
-from gratbench.tuning.bench import Bench, Order, Reading
+from gratbench.tuning.bench import DRAWS_TO_HOLD, Bench, Order, Reading
 from gratbench.tuning.space import OWN, Candidate
 from gratbench.verdicts.regression import FEWEST_PAIRS, Judgement, judge_pairs
 
@@ -61,13 +61,14 @@ def prove(
     bench: Bench, candidate: Candidate, expected: dict[Candidate, float | None], most_pairs: int, seed: int
 ) -> Proof:
     """Runs pairs until the answer is clear, or up to `most_pairs`. `expected` has the search's figures."""
-    draw = random.Random(f"pairs {seed}")
+    chance = random.Random(f"pairs {seed}")
     pairs: list[Pair] = []
     proof = Proof(candidate, [], "out_of_time")
     while len(pairs) < most_pairs and _has_time_for_a_pair(bench, pairs):
         readings = {}
-        for side in draw.sample([OWN, candidate], 2):
-            order = Order(side, "proof", bench.seconds_left, expected[side], pair=len(pairs) + 1)
+        for side in chance.sample([OWN, candidate], 2):
+            pair = len(pairs) + 1
+            order = Order(side, "proof", bench.seconds_left, expected[side], pair=pair, draw=draw_of(pair))
             reading = readings[side] = bench.measure(order)
             if reading.figure is None and bench.seconds_left <= 0:
                 return proof
@@ -81,6 +82,15 @@ def prove(
             if _is_settled(proof):
                 break
     return proof
+
+
+def draw_of(pair: int) -> int:
+    """Returns arrivals that neither the search nor another pair has had.
+
+    Goodput depends much on how the arrivals happen to bunch up. With those of the search, the pairs would
+    repeat the winner's luck, and agree far more closely than the gain is known.
+    """
+    return DRAWS_TO_HOLD + pair - 1
 
 
 def _has_time_for_a_pair(bench: Bench, pairs: list[Pair]) -> bool:

@@ -241,6 +241,11 @@ def test_a_slow_cpu_does_not_widen_the_range_of_a_long_prefill():
     assert prediction.doubts == ()
 
 
+def test_a_rate_that_would_overload_a_slow_cpu_gets_no_range_from_that_run():
+    ttft = predict(ON_H200, steady(128, 128, rate=70)).mean_ttft_ms
+    assert ttft.high < 2 * ttft.value
+
+
 def test_a_host_that_was_measured_gets_no_room_for_a_slow_cpu():
     tried = Tried(ON_H200.kernels, prompt=128, streams=64, errors=Errors(tpot=0.08, ttft=0.15))
     measured = replace(ON_H200, gpu=replace(ON_H200.gpu, tried=tried))

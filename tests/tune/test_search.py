@@ -304,6 +304,23 @@ def test_a_candidate_that_was_ahead_in_every_pair_is_not_said_to_show_no_gain():
     assert "give --minutes" in summary
 
 
+class LuckyAtFirst(SimulatedBench):
+    """The user's settings hold the limits under the first draw of the arrivals, and under no other."""
+
+    def measure(self, order):
+        reading = super().measure(order)
+        return replace(reading, rests_on_arrivals=True, at_ceiling=order.candidate == OWN and not order.draw)
+
+
+def test_settings_that_hold_a_rate_by_luck_are_tuned_on_the_arrivals_that_they_miss():
+    engine = engine_with_gain(0)
+    bench = LuckyAtFirst(engine, seed=0)
+    outcome = tune(engine.space, bench, Budget.of(30), seed=0)
+    assert outcome.winner != OWN
+    assert {order.draw for order in bench.orders[1:] if order.phase == "search"} == {1}
+    assert min(order.draw for order in bench.orders if order.pair) > 1
+
+
 def test_a_level_pair_does_not_hide_that_a_candidate_was_ahead():
     summary = findings.summary(proved_with(own=[1.5, 1.9, 1.2], candidate=[1.9, 1.9, 1.9]), GOODPUT, 5)
     assert "was ahead in 2 of 3 fresh pairs, and behind in none" in summary

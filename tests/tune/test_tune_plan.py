@@ -81,11 +81,11 @@ def test_the_sustainable_rate_counts_what_arrives(cli, turns, unit):
         (["serving.concurrency=8"], (3, 8)),
         (["serving.rate=6"], (1, 24)),
         (["serving.rate=0.5"], (1, 48)),
-        (["serving.rate=6", "serving.duration_s=60"], (3, 60)),
-        (["serving.rate=6", "repeats=2"], (2, 8)),
+        (["serving.rate=6", "serving.duration_s=60"], (1, 60)),
+        (["serving.rate=6", "repeats=2"], (2, 24)),
     ],
 )
-def test_a_trial_at_a_rate_has_one_long_window_unless_the_user_sizes_it(load, windows):
+def test_a_trial_at_a_rate_has_one_long_window(load, windows):
     own = read_request([*QWEN, "serving.slo.tpot_ms=25", *load], minutes=30).own
     assert (own.repeats, own.serving.duration_s) == windows
 
@@ -94,6 +94,12 @@ def test_a_trial_at_a_rate_has_one_long_window_unless_the_user_sizes_it(load, wi
 def test_the_window_at_a_rate_follows_the_budget(minutes, window_s):
     own = read_request([*QWEN, "serving.slo.tpot_ms=25", "serving.rate=6"], minutes).own
     assert own.serving.duration_s == window_s
+
+
+def test_a_trial_that_outlasts_the_budget_is_refused(cli):
+    run = cli("tune", "--plan", "--minutes", "5", *QWEN, "serving.slo.tpot_ms=25", "serving.rate=0.05")
+    assert run.code == 2
+    assert "one trial alone measures for 480 s" in run.err
 
 
 def test_a_row_that_only_a_pair_would_draw_is_refused_before_the_first_start(

@@ -75,6 +75,7 @@ def test_settings_that_hold_the_rate_are_kept_and_land_in_mlflow(cli, tunable, s
     assert (answer["verdict"], answer["gain"], answer["overrides"]) == ("kept", None, [])
     assert "already hold your limits" in answer["summary"]
     assert "the sustainable rate" in cli(*shlex.split(answer["next_command"])[3:], "--plan").out
+    assert [record.config["seed"] for record in api.load("tuning").records] == [0, 1, 2]
     assert "The busy spells of the arrivals lasted at most 0.3 s" in " ".join(answer["notes"])
     assert yaml.safe_load(Path(answer["experiment"]).read_text())["repeats"] == 3
     parent = MlflowClient("sqlite:///mlflow.db").get_run(api.load("tuning").mlflow_run)
@@ -92,7 +93,9 @@ def test_at_a_rate_a_candidate_gets_less_time_to_settle_and_each_pair_new_arriva
     assert own_wait is None
     assert 3 * own_s <= candidate_wait <= 3 * own_s + 3
     assert listed[-1].pair
-    assert [record.config["seed"] for record in sweep.records] == [7 + (trial.pair or 0) for trial in listed]
+    seeds = [record.config["seed"] for record in sweep.records]
+    assert seeds == [9 + trial.pair if trial.pair else 7 for trial in listed]
+    assert len({(record.name, record.start) for record in sweep.records}) == len(listed)
 
 
 def test_a_start_that_hangs_ends_with_the_budget(tunable, cli):

@@ -1,7 +1,7 @@
 """Puts the answer together: the gain, the command to paste, and the experiment file that repeats it."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from statistics import fmean
@@ -56,14 +56,19 @@ def answer(
     proof = outcome.result if isinstance(outcome.result, Proof) else None
     pairs = _entries_of_pairs(bench.entries, search, proof)
     own_entries = [entry for entry in pairs if not entry.settings] or _own_starts(bench.entries)
+    own_records = [bench.record_of(entry) for entry in own_entries]
     kept = replace(
         tuning,
         verdict="kept",
         summary=findings.summary(outcome, search.goal, search.minutes),
         command=_command(config, sweep.folder),
         experiment=str(experiment),
-        before=_means([bench.record_of(entry) for entry in own_entries], search.goal.metric),
-        notes=[*_notes(outcome, bench.entries), *_load_notes(config, search.goal), *_replica_notes(config)],
+        before=_means(own_records, search.goal.metric),
+        notes=[
+            *_notes(outcome, bench.entries),
+            *_load_notes(config, search.goal, own_records[0]),
+            *_replica_notes(config),
+        ],
         warnings=_warnings(search.settings_of(winner), bench),
         worth=list(findings.worth_of_values(outcome)),
     )
@@ -76,13 +81,15 @@ def answer(
         if isinstance(missed, Unknown):
             return replace(kept, most_missed_reason=missed.reason, next_command=next_command)
         return replace(kept, most_missed=missed, next_command=next_command)
+    after = _means([bench.record_of(entry) for entry in pairs if entry.settings], search.goal.metric)
     return replace(
         kept,
         verdict="improved",
         gain=findings.gain_of(proof),
         settings=search.settings_of(winner),
         overrides=overrides_between(own, config),
-        after=_means([bench.record_of(entry) for entry in pairs if entry.settings], search.goal.metric),
+        after=after,
+        notes=[*_still_missing(after, search.goal), *kept.notes],
         fidelity=_loss(winner, bench, search),
         lossless=_best_lossless(outcome, search, own),
     )
@@ -168,18 +175,27 @@ def _notes(outcome: Outcome, entries: list[TrialEntry]) -> Iterator[str]:
         yield f"Not tried within the budget: {' '.join(untried)}."
 
 
-def _load_notes(config: Config, goal: Goal) -> Iterator[str]:
+def _load_notes(config: Config, goal: Goal, own_start: Record) -> Iterator[str]:
     """Says for which load the answer holds, as the user may have left much of it at its defaults."""
-    if config.stages == ["training"]:
-        return
-    serving = config.serving
-    if serving.dataset == "synthetic":
-        yield f"The load had {serving.prompt_tokens:,} tokens in and {serving.output_len:,} out."
-    if goal.rate and serving.arrival != "constant":
+    prompt = own_start.value("mean_input_len")
+    reply = own_start.value("mean_output_len")
+    if prompt and reply:
+        yield f"The mean request had {prompt:,.0f} tokens in and {reply:,.0f} out."
+    if goal.rate and config.serving.arrival != "constant":
         yield (
-            f"The busy spells of the arrivals lasted at most {serving.duration_s:g} s. Real traffic has "
-            "longer ones, in which more requests miss the limits. If the server is near its capacity, give "
-            "more --minutes or a longer serving.duration_s."
+            f"The busy spells of the arrivals lasted at most {config.serving.duration_s:g} s. Real traffic "
+            "has longer ones, in which more requests miss the limits. If the server is near its capacity, "
+            "raise serving.duration_s."
+        )
+
+
+def _still_missing(after: Mapping[str, float | None], goal: Goal) -> Iterator[str]:
+    """Goodput can improve although too few requests meet the limits."""
+    attainment = after.get("slo_attainment")
+    if goal.rate and attainment is not None and attainment < (goal.attainment or 0):
+        yield (
+            f"The tuned settings still do not hold your limits at this rate: {attainment:.1%} of the "
+            f"requests met them, and {goal.attainment:.1%} should."
         )
 
 

@@ -70,6 +70,8 @@ def read_request(overrides: Sequence[str], minutes: float, natural: bool = False
         return [_without_count(config, goal) for config in compose_jobs(axes | more, natural=natural)]
 
     own, *of_experiment = composed({})
+    if goal.stage == "serving":
+        _check_trial_fits(own, minutes)
     alternatives = {
         key: [composed({key: [value]})[0] for value in values[1:]] for key, values in swept.items()
     }
@@ -145,7 +147,7 @@ def _sized_as_trials(typed: Axes, given: set[str], goal: Goal, minutes: float) -
     axes: Axes = {**typed, "stages": [[goal.stage]], "starts": [1], "baseline": [None]}
     repeats = _REPEATS[goal.stage]
     window_s = min(USUAL_DURATION_S, max(_SHORTEST_WINDOW_S, round(_WINDOW_SHARE * 60 * minutes)))
-    if goal.rate and not given & {"repeats", DURATION}:
+    if goal.rate:
         # No busy spell outlasts a window, and it is in such spells that requests miss their limits. So the
         # windows are joined into one, which a long budget lengthens.
         shortest_s = math.ceil(_FEWEST_ARRIVALS / goal.rate)
@@ -159,8 +161,17 @@ def _sized_as_trials(typed: Axes, given: set[str], goal: Goal, minutes: float) -
         if _PROBE not in given:
             axes[_PROBE] = duration or [window_s]
     elif goal.stage == "serving" and DURATION not in given:
-        axes[DURATION] = [max(window_s, math.ceil(_FEWEST_ARRIVALS / (goal.rate or math.inf)))]
+        axes[DURATION] = [window_s]
     return axes
+
+
+def _check_trial_fits(own: Config, minutes: float) -> None:
+    measuring_s = own.repeats * (own.serving.duration_s or 0)
+    if measuring_s >= 60 * minutes:
+        raise BadInput(
+            f"--minutes {minutes:g}: one trial alone measures for {measuring_s:,g} s, so give more minutes, "
+            f"or a shorter {DURATION}"
+        )
 
 
 def _without_count(config: Config, goal: Goal) -> Config:

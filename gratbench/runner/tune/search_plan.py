@@ -25,6 +25,7 @@ from gratbench.stages.on_engine import OnEngine
 from gratbench.stages.under_load import UnderLoad
 from gratbench.tuning.goal import Goal
 from gratbench.tuning.procedure import Budget
+from gratbench.tuning.proof import draw_of
 from gratbench.tuning.space import Candidate, Change, Setting, Space
 
 SEARCH_FILE = "search.json"
@@ -92,7 +93,7 @@ def plan_search(request: Request, flags: Flags, minutes: float, own_plan: Plan) 
     if any(tunable.effect != "speed" for tunable in tunables):
         _check_fidelity_stage(own, own_plan.only_shown)
     if request.goal.rate and own.serving.dataset != "synthetic":
-        _check_rows_of_pairs(own, minutes, own_plan.only_shown)
+        _check_rows_of_draws(own, minutes, own_plan.only_shown)
     tunables, start = guess(tunables, own, request.goal)
     settings = [Setting(one.name, one.own, tuple(one.values), one.effect, one.note) for one in tunables]
     edits = {one.name: {value: one.edit(value) for value in one.values} for one in tunables}
@@ -172,19 +173,16 @@ def _check_fidelity_stage(own: Config, only_shown: bool) -> None:
         raise JobFailed(f"the fidelity gate cannot run: {job.early_failure}")
 
 
-def with_arrivals_of_pair(config: Config, pair: int) -> Config:
-    """Gives a pair of the proof its own arrivals.
-
-    Goodput depends much on how the arrivals happen to bunch up. If the pairs had those of the search, they
-    would repeat the winner's luck, and agree far more closely than the gain is known.
-    """
-    return replace(config, seed=(config.seed + pair) % (MOST_SEED + 1))
+def with_draw(config: Config, draw: int) -> Config:
+    """Returns the config with the seed of this draw of the arrivals."""
+    return replace(config, seed=(config.seed + draw) % (MOST_SEED + 1))
 
 
-def _check_rows_of_pairs(own: Config, minutes: float, only_shown: bool) -> None:
-    """A pair's seed also draws its own sample of a large dataset, which may hold a row that is refused."""
-    for pair in range(1, Budget.of(minutes).most_pairs + 1):
-        make_plan([with_arrivals_of_pair(own, pair)], only_shown)
+def _check_rows_of_draws(own: Config, minutes: float, only_shown: bool) -> None:
+    """Each seed also takes its own sample of a large dataset, which may hold a row that is refused."""
+    last_draw = draw_of(Budget.of(minutes).most_pairs)
+    for draw in range(1, last_draw + 1):
+        make_plan([with_draw(own, draw)], only_shown)
 
 
 def _nothing_to_search(own: Config, left_out: dict[str, str]) -> str:

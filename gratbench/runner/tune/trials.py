@@ -21,13 +21,7 @@ from gratbench.runner.observer import Observer
 from gratbench.runner.plan import Plan, make_plan
 from gratbench.runner.running import PlanRun
 from gratbench.runner.tune.deadline import deadline
-from gratbench.runner.tune.search_plan import (
-    SearchPlan,
-    fidelity_config,
-    job_of,
-    why_ruled_out,
-    with_arrivals_of_pair,
-)
+from gratbench.runner.tune.search_plan import SearchPlan, fidelity_config, job_of, why_ruled_out, with_draw
 from gratbench.stages.capacity import Capacity
 from gratbench.stages.fidelity import Fidelity, is_folder
 from gratbench.stages.serving import Serving
@@ -180,15 +174,15 @@ class SweepBench:
             config = _aimed(config, order, number)
         elif order.phase == "search" and order.candidate != OWN and self._search.goal.rate:
             config = _impatient(config, own_trial=self.entries[0])
-        elif order.pair and self._search.goal.rate:
-            config = with_arrivals_of_pair(config, order.pair)
+        if self._search.goal.rate:
+            config = with_draw(config, order.draw)
         plan = make_plan([config])
         job = job_of(plan)
         settings = self._search.settings_of(order.candidate)
         job.number = number
         job.variant = f"{job_of(self._own_plan).variant} {label_of(settings)}"
-        earlier_starts = [entry for entry in self.entries if self.record_of(entry).point_id == job.point_id]
-        job.start = 1 + len(earlier_starts)
+        alike = [entry for entry in self.entries if entry.settings == settings]
+        job.start = 1 + sum(self.record_of(entry).stage == job.stage.name for entry in alike)
         if order.phase == "fidelity" and self._reference:
             # By itself, the stage would take the most bits as its reference, and only from the same model.
             job.needs = self._reference.point_id
