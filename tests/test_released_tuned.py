@@ -10,6 +10,7 @@ from released import as_migrated
 
 from gratbench import api
 from gratbench.tuning.answer import Tuning
+from gratbench.views.mlflow import MlflowView
 
 RELEASE = Path(__file__).with_name("released") / "tuned"
 
@@ -22,6 +23,17 @@ def test_records_lose_no_field_and_have_a_report(name, count, cli, tmp_path):
     for record, fields in zip(api.load(folder).records, written, strict=True):
         assert {key: asdict(record)[key] for key in fields} == as_migrated(fields)
     assert cli("report", folder).code == 0
+
+
+def test_trials_that_reach_mlflow_later_get_no_prefix(tmp_path, store_here):
+    from mlflow import MlflowClient
+
+    sweep = api.load(shutil.copytree(RELEASE / "tuning", tmp_path / "sweep"))
+    view = MlflowView("trials", sweep, pytest.fail)
+    view.finish()
+    client = MlflowClient("sqlite:///mlflow.db")
+    runs = client.search_runs([client.get_run(view.run_id).info.experiment_id], "tags.stage != 'sweep'")
+    assert sorted(run.info.run_name for run in runs) == sorted(record.full_name for record in sweep.records)
 
 
 def test_a_tuning_keeps_its_answer():

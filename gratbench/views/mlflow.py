@@ -53,7 +53,8 @@ class MlflowView:
         self._experiment_name = experiment
         self._sweep = sweep
         self._warn = warn
-        self._names = [*planned, *(record.name for record in sweep.records)]
+        # A trial of `tune` is already named by what it changes, so it needs no prefix to tell it apart.
+        self._names = [] if sweep.tune else [*planned, *(record.name for record in sweep.records)]
         self._children: dict[tuple[str, int], _Child] = {}
         self._warned = False
         self.run_id: str | None = None  # None while the store cannot be written
