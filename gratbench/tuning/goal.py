@@ -102,6 +102,9 @@ class Goal:
         throughput = f"tune maximises the output throughput of {counted(self.concurrency or 1, 'user')}"
         return f"{throughput}, while {holding}." if self.limits else f"{throughput}."
 
+    def holds_limits(self, attainment: float | None) -> bool:
+        return _reaches(attainment, self.attainment)
+
     def why_unusable(self, record: Record) -> str | None:
         """Says why a trial's Record gives no figure."""
         if record.status != "ok":
@@ -131,7 +134,7 @@ class Goal:
                 at_ceiling=_reaches(attainment, enough),
                 rests_on_arrivals=record.config["serving"]["arrival"] != "constant",
             )
-        if self.limits and not _reaches(attainment, self.attainment):
+        if self.limits and not self.holds_limits(attainment):
             score = progress_score(figure, attainment or 0)
             return Reading(seconds, figure, max(score, _LEAST_SCORE), attainment, misses_limits=True)
         return Reading(seconds, figure, max(figure, _LEAST_SCORE), attainment)

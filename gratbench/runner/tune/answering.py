@@ -192,7 +192,7 @@ def _load_notes(config: Config, goal: Goal, own_start: Record) -> Iterator[str]:
 def _still_missing(after: Mapping[str, float | None], goal: Goal) -> Iterator[str]:
     """Goodput can improve although too few requests meet the limits."""
     attainment = after.get("slo_attainment")
-    if goal.rate and attainment is not None and attainment < (goal.attainment or 0):
+    if goal.rate and attainment is not None and not goal.holds_limits(attainment):
         yield (
             f"The tuned settings still do not hold your limits at this rate: {attainment:.1%} of the "
             f"requests met them, and {goal.attainment:.1%} should."
