@@ -26,7 +26,7 @@ import yaml
 from predictions import NAMES, QUIET, WIDEST_RANGE, card_named, scores, valid_points
 
 from gratbench.advice.deployment import Load
-from gratbench.advice.learn import FIGURES
+from gratbench.advice.learn import FIGURES, MeasuredPoint, log_errors
 from gratbench.baseline.pin import PinnedPoint
 from gratbench.engines.launched import LOOPBACK, free_port
 from gratbench.engines.vllm import Vllm
@@ -40,7 +40,7 @@ from gratbench.paths import sibling_program
 from gratbench.processes.child import Child
 from gratbench.sizing.architecture import read_architecture
 from gratbench.sizing.memory import SERVING_OVERHEAD, kv_bytes, weights_bytes
-from gratbench.sizing.predict import Setup, predict, simulate
+from gratbench.sizing.predict import Setup, predict
 from gratbench.sizing.step import catalogued_gpu
 
 Point = dict[str, Any]
@@ -274,33 +274,35 @@ def print_points(pairs: list[tuple[Point, PinnedPoint]]) -> None:
         )
 
 
-def print_present_ranges(folder: Path) -> None:
-    pairs = steady_pairs(predictions(), folder)
+def print_present_ranges(pairs: list[tuple[Point, PinnedPoint]]) -> None:
     shares = [f"{NAMES[figure]} {scores(pairs, 'ours', figure).inside_share:.0%}" for figure in FIGURES]
     print(f"In the ranges of the present predictor: {', '.join(shares)}.")
 
 
 def print_host_factor(pairs: list[tuple[Point, PinnedPoint]]) -> None:
     """Fits one factor on all the host's costs to the points, and prints the errors that remain."""
-    errors = {factor: errors_on_host(pairs, factor) for factor in HOST_FACTORS}
+    samples = [sample_of(point, measured) for point, measured in pairs]
+    errors = {factor: errors_on_host(samples, factor) for factor in HOST_FACTORS}
     best = min(HOST_FACTORS, key=lambda factor: errors[factor].mean())
     medians = zip(FIGURES, np.median(errors[best], axis=0), strict=True)
     words = [f"{NAMES[figure]} {median:.1%}" for figure, median in medians]
     print(f"With the host's costs {best:g} times as high, the median errors are: {', '.join(words)}.")
 
 
-def errors_on_host(pairs: list[tuple[Point, PinnedPoint]], factor: float) -> Any:
+def sample_of(point: Point, measured: PinnedPoint) -> MeasuredPoint:
+    setup = setup_of(models()[point["model"]], card_named(measured.config["engine.hardware"]))
+    load = closed_loop(point["streams"], point["prompt"], point["reply"])
+    return MeasuredPoint(setup, load.traffic(), {figure: measured.mean(figure) for figure in FIGURES})
+
+
+def errors_on_host(samples: list[MeasuredPoint], factor: float) -> Any:
     """Returns the errors' sizes, with a row for each point and a column for each figure."""
-    errors = []
-    for point, measured in pairs:
-        setup = setup_of(models()[point["model"]], card_named(measured.config["engine.hardware"]))
-        load = closed_loop(point["streams"], point["prompt"], point["reply"])
-        run = simulate(setup.on_slower_host(factor), load.traffic())
-        errors.append([getattr(run, figure) / measured.mean(figure) - 1 for figure in FIGURES])
-    return np.abs(errors)
+    rows = [log_errors(sample.setup.on_slower_host(factor).gpu, [sample]) for sample in samples]
+    return np.abs(np.expm1(np.concatenate(rows)))
 
 
-def table(points: list[Point], folder: Path) -> bool:
+def table(points: list[Point], present: list[Point], folder: Path) -> bool:
+    """`points` are the committed predictions, and `present` are those of the predictor as it is."""
     pairs = steady_pairs(points, folder)
     if not pairs:
         sys.exit(f"{folder} has no steady point")
@@ -320,7 +322,7 @@ def table(points: list[Point], folder: Path) -> bool:
         has_good_ranges = score.inside_share >= LEAST_INSIDE_SHARE and score.widest_range <= WIDEST_RANGE
         met = met and has_good_ranges and score.median_error <= TARGETS[figure]
     print("\nEvery target is met.\n" if met else "\nA target is MISSED.\n")
-    print_present_ranges(folder)
+    print_present_ranges(steady_pairs(present, folder))
     print_host_factor(pairs)
     return met
 
@@ -349,12 +351,13 @@ def main() -> bool:
         args.file.write_text(f"[\n{rows}\n]\n")
         return True
     points = json.loads(args.file.read_text())
-    if points != predictions():
+    present = predictions()
+    if points != present:
         print("The predictor has changed since these predictions were written.\n", flush=True)
     folder = args.folder.resolve()
     if args.action == "measure":
         measure(card_to_measure(args.gpu), args.vllm, folder, args.overrides)
-    return table(points, folder)
+    return table(points, present, folder)
 
 
 if __name__ == "__main__":
