@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -96,6 +97,26 @@ def test_at_a_rate_a_candidate_gets_less_time_to_settle_and_each_pair_new_arriva
     seeds = [record.config["seed"] for record in sweep.records]
     assert seeds == [9 + trial.pair if trial.pair else 7 for trial in listed]
     assert len({(record.name, record.start) for record in sweep.records}) == len(listed)
+
+
+def test_a_candidate_s_time_to_settle_follows_the_arrivals_that_it_gets(cli, tunable, monkeypatch):
+    measure = trials.SweepBench.measure
+
+    def lucky_and_slow_on_the_first_draw(bench, order):
+        reading = measure(bench, order)
+        if order.draw > 0:
+            return reading
+        bench.entries[-1] = replace(bench.entries[-1], measuring_s=100)
+        return replace(reading, at_ceiling=True)
+
+    monkeypatch.setattr(trials.SweepBench, "measure", lucky_and_slow_on_the_first_draw)
+    interrupt_before_trial(4, monkeypatch)
+    load = ["serving.rate=20", "serving.output_len=8", "serving.slo.tpot_ms=30"]
+    cli("tune", *tunable, *NO_VIEWS, *load, "--flag", "pace=fast")
+    sweep = api.load("tuning")
+    assert [record.config["seed"] for record in sweep.records] == [0, 1, 1]
+    own_s = Tuning.of(sweep).trials[1].measuring_s
+    assert 3 * own_s <= sweep.records[2].config["serving"]["max_settle_s"] <= 3 * own_s + 3
 
 
 def test_a_start_that_hangs_ends_with_the_budget(tunable, cli):

@@ -77,6 +77,11 @@ class SweepBench:
         return self.entries[-1].spent_s if self.entries else 0
 
     @property
+    def _own_trial_in_search(self) -> TrialEntry:
+        """Returns the last such trial. An earlier one may have been invalid, or have had other arrivals."""
+        return [entry for entry in self.entries if entry.phase == "search" and not entry.settings][-1]
+
+    @property
     def _is_replaying(self) -> bool:
         return len(self.entries) < len(self._earlier)
 
@@ -173,7 +178,7 @@ class SweepBench:
         elif order.expected and self._search.goal.stage == Capacity.name:
             config = _aimed(config, order, number)
         elif order.phase == "search" and order.candidate != OWN and self._search.goal.rate:
-            config = _impatient(config, own_trial=self.entries[0])
+            config = _impatient(config, self._own_trial_in_search)
         if self._search.goal.rate:
             config = with_draw(config, order.draw)
         plan = make_plan([config])
