@@ -139,7 +139,7 @@ def _as_engine(argv):
         if tokens == TOKENS_THAT_HANG or ("--stall-first" in argv and number == 1):
             print("hanging")
             time.sleep(600)
-        # Slow enough that a busy machine's delays do not make the point invalid.
+        # Slow enough that a test can send a signal while the job runs.
         handler.stream(0.3, *[delta(content=" the"), max(0.04, 0.3 / tokens)] * tokens)
         handler.stream(delta("length"), usage(tokens), DONE)
 

@@ -38,9 +38,8 @@ def test_a_record_on_a_card_has_what_advise_predicts_for_its_requests(on_card):
     for figure in ("mean_ttft_ms", "mean_tpot_ms", "output_throughput"):
         assert predicted[figure] == vars(getattr(advice.candidates[0], figure))
     assert not any("predicted" in name for name in run.values)
-    if run.record["status"] == "ok":  # a busy machine may make it invalid, and then no figure is shown
-        assert "\n    predicted " in run.out
-        assert "Measured against predicted" in (run.folder / "report.html").read_text()
+    assert "\n    predicted " in run.out
+    assert "Measured against predicted" in (run.folder / "report.html").read_text()
 
 
 @pytest.mark.parametrize(

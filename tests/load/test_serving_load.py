@@ -74,7 +74,8 @@ def test_goodput_counts_the_requests_within_every_limit(metronome, serve_here):
 
 
 @pytest.mark.timed
-def test_a_starved_client_is_invalid_and_not_a_slow_server(metronome, command, point):
+def test_a_starved_client_is_invalid_and_not_a_slow_server(metronome, command, point, monkeypatch):
+    monkeypatch.setenv("STRICT_CLIENT_CHECK", "1")
     argv, folder = command(*point(metronome().url), "serving.concurrency=8", "serving.requests=48")
     with subprocess.Popen(argv, cwd=folder.parent, stdout=subprocess.PIPE, text=True) as sweep:
         while sweep.poll() is None:

@@ -293,9 +293,8 @@ def test_a_whole_trace_is_replayed_in_its_times_and_lengths(metronome, on_trace)
     waited_s = sum(row["first_token_s"] - row["due_s"] for row in run.rows)
     assert sum(over_time["arrivals_per_s"]) * step_s == pytest.approx(30, rel=0.01)
     assert sum(over_time["waiting"]) * step_s == pytest.approx(waited_s, rel=0.01)
-    if run.record["status"] == "ok":  # a busy machine may make it invalid, and rightly
-        page = (run.folder / "report.html").read_text()
-        assert all(f'id="{name}-over-time-plot"' in page for name in ("latency", "queue", "arrivals"))
+    page = (run.folder / "report.html").read_text()
+    assert all(f'id="{name}-over-time-plot"' in page for name in ("latency", "queue", "arrivals"))
 
 
 @pytest.mark.timed
