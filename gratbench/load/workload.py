@@ -219,8 +219,8 @@ class Workload:
 
     def check_fits(self, context: int, limit: str) -> None:
         """Refuses a conversation that outgrows the context. `limit` says where that length comes from."""
-        count = len(self.rows) if self.rows else min(self.requests, self._turns)
-        prompts = self.repeat(1, count, tagged=self.serving.cache_guard in ("auto", "tag"))
+        prompts = self._at_full_length()
+        count = len(prompts)
         without_replies = with_history(prompts, [""] * count)
         # A conversation is longest at its last turn.
         last_turns = [index for index in range(count) if index + 1 == count or prompts[index + 1].turn == 1]
@@ -239,6 +239,22 @@ class Workload:
                     f"{what} takes {tokens:,} tokens{when} and its output {request.output_len:,}, "
                     f"more than the context of {context:,} ({limit})"
                 )
+
+    def _at_full_length(self) -> list[Prompt]:
+        """Returns the dataset's rows, or one random conversation, with all that a pass may add to them.
+
+        The added words are always the same, so the tokenizer can remember each row's count.
+        """
+        draw = "full length"
+        tagged = self.serving.cache_guard in ("auto", "tag")
+        if self.rows is None:
+            prompts = self._random_prompts(min(self.requests, self._turns), "random", draw)
+        elif tagged:
+            (tag,) = random_texts(self._tokenizer, [_TAG_TOKENS], f"{draw} tags")
+            prompts = [_opening_with(tag, row, ("user",)) for row in self.rows]
+        else:
+            prompts = self.rows
+        return self._with_shared_parts(prompts, draw, tagged)
 
     def _random_prompts(self, count: int, name: str, draw: str) -> list[Prompt]:
         """Returns random prompts as the turns of conversations. `draw` seeds them, and `name` is their id."""

@@ -12,6 +12,7 @@ from gratbench.models.source import read_settings
 from gratbench.record import digest
 
 _BATCH = 512  # texts that are encoded at once, which bounds the memory that counting takes
+_MOST_REMEMBERED = 200_000  # counts, which take about 20 MB
 _SPACE_MARKS = "Ġ▁"  # how byte-level and SentencePiece vocabularies write a leading space
 
 
@@ -29,8 +30,19 @@ class Tokenizer:
         self._tokenizer.no_truncation()
         self.template = load_template(folder)
         self.chat_template = self.template.source
+        self._counts: dict[int, int] = {}  # by a hash, so that the texts need not be kept
 
     def count(self, texts: Sequence[str], special_tokens: bool = False) -> list[int]:
+        """Returns each text's tokens. It remembers them, as all points of a sweep count the same dataset."""
+        if len(self._counts) > _MOST_REMEMBERED:
+            self._counts = {}
+        counts = self._counts
+        keys = [hash((text, special_tokens)) for text in texts]
+        unknown = {key: text for key, text in zip(keys, texts, strict=True) if key not in counts}
+        counts.update(zip(unknown, self._count_anew(list(unknown.values()), special_tokens), strict=True))
+        return [counts[key] for key in keys]
+
+    def _count_anew(self, texts: Sequence[str], special_tokens: bool) -> list[int]:
         counts = []
         for start in range(0, len(texts), _BATCH):
             batch = texts[start : start + _BATCH]

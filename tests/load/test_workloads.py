@@ -7,7 +7,7 @@ import pytest
 from gratbench.config.serving import ServingConfig
 from gratbench.errors import BadInput
 from gratbench.load.workload import Workload
-from gratbench.models.tokenizer import load_tokenizer
+from gratbench.models.tokenizer import Tokenizer, load_tokenizer
 
 ROWS = [("007", "Say hello, world", 5), ("NA", 'Two\nlines; "quoted" é', 9)]
 CSV = 'id,prompt,output_len\n007,"Say hello, world",5\nNA,"Two\nlines; ""quoted"" é",9\n'
@@ -170,3 +170,29 @@ def test_a_prompt_past_the_context_is_refused_with_its_id_before_any_request(fak
     assert run.folder.exists() is False
     assert "prompt 'essay'" in run.err
     assert "engine.max_model_len" in run.err
+
+
+@pytest.mark.parametrize("guard", ["auto", "none"])
+@pytest.mark.parametrize("shared", [{}, {"system": "Be brief.", "shared_prefix_len": 20}])
+def test_the_context_is_checked_against_the_longest_request_that_is_sent(from_file, guard, shared):
+    point = from_file("rows.csv", CSV, cache_guard=guard, **shared)
+    sent = point.repeat(1, 2, tagged=guard == "auto")
+    longest = max(prompt.request_tokens + prompt.output_len for prompt in sent)
+    point.check_fits(longest, "a limit")
+    with pytest.raises(BadInput, match="prompt 'NA' takes"):
+        point.check_fits(longest - 1, "a limit")
+
+
+def test_other_points_and_seeds_do_not_tokenize_a_dataset_again(from_file, monkeypatch):
+    rows = "prompt\n" + "".join(f"Question {number}\n" for number in range(50))
+    from_file("many.csv", rows, requests=50, system="Be brief.").check_fits(4096, "a limit")
+    count_anew = Tokenizer._count_anew
+    tokenized = []
+
+    def watched(tokenizer, texts, special_tokens):
+        tokenized.extend(texts)
+        return count_anew(tokenizer, texts, special_tokens)
+
+    monkeypatch.setattr(Tokenizer, "_count_anew", watched)
+    from_file("many.csv", rows, requests=50, system="Be brief.", seed=1, rate=4).check_fits(4096, "a limit")
+    assert not tokenized
