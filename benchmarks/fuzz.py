@@ -43,6 +43,7 @@ from gratbench.load.row import Row
 from gratbench.load.traces import read_trace
 from gratbench.models.chat_template import ChatTemplate
 from gratbench.quality.corpus import load_corpus
+from gratbench.remembering import forget
 from gratbench.training.checks import text_left_out
 from gratbench.training.dataset import read_dataset, write_examples
 from gratbench.training.dropped import dropped_by_template
@@ -295,16 +296,6 @@ def try_file(draw: Random, stem: Path) -> str:
 
 def too_slow(*_: object) -> None:
     raise AssertionError(f"over {SLOWEST_S} s")
-
-
-def forget() -> None:
-    """Empties the readers' caches, in which they keep each file for a whole sweep."""
-    for name in ("load.traces", "training.dataset", "quality.corpus"):
-        for attribute, kept in vars(sys.modules[f"gratbench.{name}"]).items():
-            if hasattr(kept, "cache_clear"):
-                kept.cache_clear()
-            elif attribute == "_loaded":
-                kept.clear()
 
 
 def main() -> int:

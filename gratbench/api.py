@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gratbench.advice.advise import Advice, advise
-from gratbench.advice.fit import what_fits as fit
+from gratbench.advice.advise import Advice
+from gratbench.advice.advise import advise as advise_on
+from gratbench.advice.fit import what_fits
 from gratbench.baseline import compare as comparing
 from gratbench.baseline.compare import Comparison
 from gratbench.baseline.criteria import Criteria
@@ -18,6 +19,7 @@ from gratbench.errors import BadInput, JobFailed
 from gratbench.history.document import HistoryDocument, document_of
 from gratbench.history.findings import make_history
 from gratbench.record import Record
+from gratbench.remembering import reading_afresh
 from gratbench.results import Results
 from gratbench.results import load_results as load
 from gratbench.runner.confirming import confirmation_of
@@ -53,13 +55,18 @@ __all__ = [
     "tune",
 ]
 
+advise = reading_afresh(advise_on)
+fit = reading_afresh(what_fits)
 
+
+@reading_afresh
 def run(overrides: Sequence[str]) -> Results:
     """Runs and shows a sweep, as `gratbench -m` does with these overrides."""
     _require_texts(overrides)
     return run_sweep(overrides)
 
 
+@reading_afresh
 def tune(
     overrides: Sequence[str],
     flags: Mapping[str, Sequence[object]] | None = None,

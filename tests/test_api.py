@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import asdict
@@ -44,6 +45,35 @@ def test_fit_is_the_command_s_answer_and_has_its_checks(cli):
     assert {"model": "qwen3-8b"} | json.loads(json.dumps(asdict(answer))) == printed
     with pytest.raises(api.BadInput, match="concurrency"):
         api.fit("qwen3-8b", gpu="5090", concurrency=0)
+
+
+@pytest.mark.usefixtures("cli")
+def test_each_run_sends_what_the_dataset_holds_by_then(fake, point, tmp_path):
+    server = fake()
+    dataset = tmp_path / "prompts.csv"
+    keys = [key for key in point(server.url) if not key.startswith("serving.input_len")]
+    for prompt in ("The first question", "The edited question"):
+        dataset.write_text(f"prompt\n{prompt}\n")
+        api.run([*keys, f"serving.dataset={dataset}", "mlflow.enabled=false", "report.html=false"])
+        assert server.prompts[-1].endswith(prompt)
+
+
+def test_each_fit_counts_the_rows_and_the_template_of_that_moment(smol_files, tmp_path):
+    model = shutil.copytree(smol_files, tmp_path / "model")
+    dataset = tmp_path / "chats.jsonl"
+    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day"}]
+
+    def counted(rows):
+        dataset.write_text((json.dumps({"messages": chat}) + "\n") * rows)
+        return api.fit(model, gpu="5090", dataset=dataset).dataset
+
+    assert counted(5)["rows"] == 5
+    before = counted(50)
+    assert before["rows"] == 50
+    (model / "chat_template.jinja").write_text(
+        "{% for message in messages %}{{ message.content }}{% endfor %}"
+    )
+    assert counted(50)["tokens"] < before["tokens"]
 
 
 def test_the_api_loads_no_command():

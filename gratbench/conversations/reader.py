@@ -6,7 +6,6 @@ import weakref
 from array import array
 from collections import Counter
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -16,6 +15,7 @@ from gratbench.conversations.forms import WANTED, Conversation, conversation_of
 from gratbench.conversations.messages import BadCell
 from gratbench.errors import BadInput, first_line
 from gratbench.paths import cache_dir
+from gratbench.remembering import remembered
 from gratbench.tables import each_row
 
 _MOST_IN_MEMORY_BYTES = 16 * 2**20
@@ -105,7 +105,7 @@ class Conversations:
                 self._unused |= dict.fromkeys(name[:40] for name in unused[:_MOST_NAMED])
 
 
-@cache
+@remembered
 def read_conversations(path: Path) -> Conversations:
     """Returns the file's conversations. Raises BadInput, which names the file and the row."""
     with doing(f"reading {path.name}"):

@@ -20,6 +20,7 @@ from gratbench import __version__
 from gratbench.errors import Fault
 from gratbench.hardware.nvml import Cards, first_of
 from gratbench.paths import PACKAGE
+from gratbench.remembering import remembered
 
 _PACKAGES = ("torch", "transformers", "trl", "peft", "bitsandbytes", "datasets", "tokenizers", "hydra-core")
 CARD_KEYS = ("card", "card_memory_bytes", "capability", "driver", "cuda", "power_limit_w")
@@ -59,7 +60,7 @@ class Interpreter:
     packages: dict[str, str]  # the version of each engine or trainer package that it has
 
 
-@cache
+@remembered
 def interpreter(python: str) -> Interpreter | None:
     """Describes an interpreter, or returns None if the program is not a working Python."""
     try:

@@ -6,7 +6,6 @@ Mooncake, Bailian, BurstGPT and Azure are published traces, each with its own co
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
 from itertools import chain, islice, product
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from gratbench.conversations.messages import BadCell, list_of, tokens_of
 from gratbench.errors import BadInput
 from gratbench.load.trace_blocks import BAILIAN_BLOCK_LEN, MOONCAKE_BLOCK_LEN, Hashed, block_len_of
 from gratbench.load.trace_times import TIME_COLUMNS, Cell, Form, TimeColumn
+from gratbench.remembering import remembered
 from gratbench.tables import TableRow, each_row
 
 _INPUTS = (
@@ -73,7 +73,7 @@ class _Request(NamedTuple):
         return not (self.input_len and self.output_len)
 
 
-@cache
+@remembered
 def read_trace(path: Path, unit: str | None = None, block_len: int | None = None) -> Trace:
     """Reads the file. The unit of the times and the size of the blocks are inferred unless given."""
     with doing(f"reading {path.name}"):

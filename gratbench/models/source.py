@@ -6,7 +6,6 @@ absolute path of a local model.
 
 import json
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from gratbench.errors import BadInput, JobFailed, first_line
 from gratbench.models.hub import downloading, hub_fault, limit_hub_waits
 from gratbench.paths import CONF, user_path
 from gratbench.record import digest
+from gratbench.remembering import remembered
 
 _TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt")
 SMALL_FILES = ("*config.json", "*.jinja", "chat_template.json", *_TOKENIZER_FILES)
@@ -37,7 +37,7 @@ class Snapshot:
     revision: str  # the hub's commit, or a stamp of the local files
 
 
-@cache
+@remembered
 def presets() -> dict[str, dict[str, Any]]:
     files = sorted((CONF / "model").glob("*.yaml"))
     return {path.stem: yaml.safe_load(path.read_text(encoding="utf-8")) for path in files}
@@ -116,7 +116,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-@cache
+@remembered
 def snapshot(source: str, revision: str | None, patterns: tuple[str, ...] = SMALL_FILES) -> Snapshot:
     """Returns a local model as it is, or a hub model's folder with the files that fit `patterns`."""
     if is_local(source):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from gratbench.errors import JobFailed, first_line
 from gratbench.models.chat_template import ChatTemplate, rendered
 from gratbench.models.source import read_settings
 from gratbench.record import digest
+from gratbench.remembering import remembered
 
 _BATCH = 512  # texts that are encoded at once, which bounds the memory that counting takes
 _MOST_REMEMBERED = 200_000  # counts, which take about 20 MB
@@ -113,6 +114,6 @@ def load_template(folder: Path) -> ChatTemplate:
     return ChatTemplate(folder, settings)
 
 
-@cache
+@remembered
 def load_tokenizer(folder: Path) -> Tokenizer:
     return Tokenizer(folder)

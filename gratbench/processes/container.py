@@ -9,7 +9,6 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ import psutil
 
 from gratbench.errors import JobFailed
 from gratbench.processes.child import Child, run_to_end
+from gratbench.remembering import remembered
 
 RUNTIMES = ("docker", "podman")
 _ANSWER_TIMEOUT_S = 60  # a daemon that is busy with a large image can take many seconds
@@ -118,7 +118,7 @@ class Runtime:
         return ["--gpus", _csv_line([f"device={','.join(cards)}"])]
 
 
-@cache
+@remembered
 def find_runtime(wanted: str | None, image: str) -> Runtime:
     """Returns the wanted runtime, or else the one to choose for this image. It may not be installed."""
     if wanted:
@@ -130,7 +130,7 @@ def find_runtime(wanted: str | None, image: str) -> Runtime:
     return docker
 
 
-@cache
+@remembered
 def _stands_for_podman(program: str) -> bool:
     """Says whether `docker` is the script from the package podman-docker, which may ignore --gpus."""
     return Runtime(program).ask("--version").stdout.startswith("podman")

@@ -9,7 +9,6 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -30,6 +29,7 @@ from gratbench.models.source import canonical, preset_checkpoints, presets
 from gratbench.paths import CONF
 from gratbench.private.keys import hide_private_text, refuse_passwords
 from gratbench.record import flatten
+from gratbench.remembering import remembered
 from gratbench.runner.data_choice import settle_data
 from gratbench.runner.device import detect_profile
 from gratbench.runner.experiment import Experiment, load_experiment
@@ -199,7 +199,7 @@ def _typed_config(groups: dict[str, str], values: dict[str, Any]) -> Config:
         raise BadInput(f"{error.full_key}: {first_line(error)}") from None
 
 
-@cache
+@remembered
 def _defaults(groups: tuple[tuple[str, str], ...]) -> DictConfig:
     """Returns what conf/ gives for these groups. It is cached, as Hydra takes a tenth of a second."""
     ConfigStore.instance().store(name="schema", node=Schema)

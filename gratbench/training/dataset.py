@@ -4,7 +4,6 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from gratbench.activity import doing
@@ -14,6 +13,7 @@ from gratbench.files import scratch_folder
 from gratbench.models.source import is_local
 from gratbench.paths import user_path
 from gratbench.processes.worker import call_worker
+from gratbench.remembering import remembered
 from gratbench.tables import LARGEST_BYTES, SUFFIXES, TableRow, check_table, read_rows
 from gratbench.training.examples import FORMS, PREFERENCE, Examples, examples_of
 
@@ -70,7 +70,7 @@ def write_examples(path: Path, examples: Examples) -> None:
         file.writelines(json.dumps(vars(example), default=str) + "\n" for example in examples.items)
 
 
-@cache
+@remembered
 def _read(name: str, subset: str | None, split: str) -> Data:
     with doing(f"reading {name}"):
         rows = read_rows(Path(name), list(FORMS.values())) if is_local(name) else _fetch(name, subset, split)

@@ -1,13 +1,13 @@
 """Finds out what a tokenizer makes of a dataset, before any model loads."""
 
 import math
-from functools import cache
 from pathlib import Path
 from random import Random
 
 from gratbench.activity import doing
 from gratbench.errors import BadInput
 from gratbench.models.tokenizer import Tokenizer, load_template, load_tokenizer
+from gratbench.remembering import remembered
 from gratbench.training.checks import text_left_out
 from gratbench.training.dropped import dropped_by_template
 from gratbench.training.examples import Examples
@@ -16,7 +16,7 @@ from gratbench.training.tokens import Encoder, RefusedRow, teaches
 _MOST_COUNTED_CHARACTERS = 10_000_000  # a few seconds of tokenizing
 
 
-@cache
+@remembered
 def data_warnings(name: str, examples: Examples, tokenizer: Path) -> list[str]:
     """Warns of text that would not be trained on. Raises BadInput if the chat template cannot be used."""
     if not examples.is_chat:
@@ -40,7 +40,7 @@ def encoder_of(tokenizer: Tokenizer) -> Encoder:
     )
 
 
-@cache
+@remembered
 @doing("counting the dataset's tokens")
 def row_lengths(
     name: str, examples: Examples, tokenizer: Path, completion_only: bool

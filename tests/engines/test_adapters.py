@@ -17,7 +17,7 @@ from gratbench.errors import BadInput, JobFailed
 from gratbench.load.target import Target
 from gratbench.models.adapter import Adapter
 from gratbench.models.gguf_file import read_gguf
-from gratbench.models.source import snapshot
+from gratbench.remembering import forget
 
 WIDTH = 256  # of the tiny architecture
 
@@ -119,7 +119,7 @@ def test_an_adapter_that_is_trained_again_is_another_revision(backend, adapter):
     folder = adapter()
     first = backend("vllm", folder).revision()
     shutil.rmtree(folder)
-    snapshot.cache_clear()
+    forget()
     assert backend("vllm", adapter(r=8)).revision() != first
 
 

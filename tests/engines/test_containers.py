@@ -18,7 +18,7 @@ from gratbench.config import EngineConfig
 from gratbench.engines.image import EngineImage, Needs
 from gratbench.engines.mounts import mounts_for, with_absolute_paths
 from gratbench.hardware.nvml import visible_cards
-from gratbench.processes.container import find_runtime
+from gratbench.remembering import forget
 
 IMAGE = "localhost/llama.cpp:test"
 NO_NEEDS = Needs(models=[], flags=[], variables={}, variable_prefixes=())
@@ -26,7 +26,7 @@ NO_NEEDS = Needs(models=[], flags=[], variables={}, variable_prefixes=())
 
 @pytest.fixture(autouse=True)
 def forget_the_runtime():
-    find_runtime.cache_clear()
+    forget()
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ from gratbench.engines.registry import engine_for
 from gratbench.engines.weights import settings_at_hand
 from gratbench.models.checkpoint import served_tokenizer_folder
 from gratbench.models.source import snapshot
+from gratbench.remembering import forget
 from gratbench.sizing.checkpoint import names_fp8_cache
 
 MODELOPT = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
@@ -40,7 +41,7 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda _, name, **__: str(folder / name))
     yield folder
-    snapshot.cache_clear()
+    forget()
 
 
 def backend(engine):
