@@ -38,7 +38,8 @@ class Tokenizer:
         if len(self._counts) > _MOST_REMEMBERED:
             self._counts = {}
         counts = self._counts
-        keys = [hash((text, special_tokens)) for text in texts]
+        # Python hashes a text's bytes in memory, which are the same for "no" and "潮". Their lengths differ.
+        keys = [hash((text, len(text), special_tokens)) for text in texts]
         unknown = {key: text for key, text in zip(keys, texts, strict=True) if key not in counts}
         counts.update(zip(unknown, self._count_anew(list(unknown.values()), special_tokens), strict=True))
         return [counts[key] for key in keys]

@@ -183,6 +183,12 @@ def test_the_context_is_checked_against_the_longest_request_that_is_sent(from_fi
         point.check_fits(longest - 1, "a limit")
 
 
+def test_texts_with_the_same_bytes_in_memory_keep_their_own_counts(smol_files):
+    apart = [Tokenizer(smol_files).count([text])[0] for text in ("no", "潮")]
+    assert apart[0] != apart[1]
+    assert Tokenizer(smol_files).count(["no", "潮"]) == apart
+
+
 def test_other_points_and_seeds_do_not_tokenize_a_dataset_again(from_file, monkeypatch):
     rows = "prompt\n" + "".join(f"Question {number}\n" for number in range(50))
     from_file("many.csv", rows, requests=50, system="Be brief.").check_fits(4096, "a limit")
