@@ -213,7 +213,8 @@ def most_users(deployment: Deployment, load: Load, limits: Mapping[str, float]) 
     # The search assumes that more users never do better, so the counts just below its answer are checked.
     for users in range(max(carried + 1, most - _RECHECKED_USER_COUNTS), most):
         if fails(users):
-            return users - 1
+            fewer_users = range(users - 1, carried, -1)
+            return next((fewer for fewer in fewer_users if not fails(fewer)), carried)
     return most
 
 

@@ -13,6 +13,7 @@ from fake_nvml import FakeCard, fake_nvml
 from sweeps import bandwidth, loop, save
 
 from gratbench import api
+from gratbench.advice import candidate as proposing
 from gratbench.advice.deployment import Load
 from gratbench.advice.learn import FIGURES, learn
 from gratbench.advice.model import read_model
@@ -403,6 +404,19 @@ def test_the_most_users_stop_short_of_a_load_that_fails_where_ttft_dips():
     most_users = ask("qwen3-8b", **options, concurrency=1).most_users
     assert ask("qwen3-8b", **options, concurrency=most_users).pick == 0
     assert ask("qwen3-8b", **options, concurrency=most_users + 1).pick is None
+
+
+def test_the_most_users_are_a_count_that_meets_the_limits(monkeypatch):
+    propose = proposing.propose
+
+    def missing_at_some_counts(deployment, load, limits):
+        meets = load.concurrency not in (11, 12) and load.concurrency <= 20
+        return replace(propose(deployment, load, limits), meets=meets)
+
+    monkeypatch.setattr(proposing, "propose", missing_at_some_counts)
+    assert (
+        ask("qwen3-8b", precision="fp8", kv_precision="fp8", input_len=2048, concurrency=1).most_users == 10
+    )
 
 
 def test_each_model_left_out_has_its_own_reason(cli):
