@@ -168,20 +168,22 @@ def _nearest(candidates: Sequence[Proposal]) -> int | None:
     if maybes and all(candidates[index].speed_unknown for index in maybes):
         return maybes[0]  # every candidate with figures fails for certain
     limit_shares = {}
-    for index, candidate in enumerate(candidates):
-        if candidate.limit_share:
-            limit_shares[index] = candidate.limit_share
+    # An overloaded candidate has no latencies to exceed a limit, so its share alone would flatter it.
+    for index in maybes or range(len(candidates)):
+        if limit_share := candidates[index].limit_share:
+            limit_shares[index] = limit_share
     if not limit_shares:
         return None
     return min(limit_shares, key=lambda index: limit_shares[index])
 
 
 def _tied_with_nearest(candidates: Sequence[Proposal], nearest: int) -> list[int]:
-    """Returns the other candidates that may lie as near to the limits."""
+    """Returns the other candidates with the same verdict that may lie as near to the limits."""
     farthest = candidates[nearest].limit_share or 0
     tied = []
     for index, candidate in enumerate(candidates):
-        if index != nearest and candidate.least_limit_share and candidate.least_limit_share <= farthest:
+        is_rival = index != nearest and candidate.verdict == candidates[nearest].verdict
+        if is_rival and candidate.least_limit_share and candidate.least_limit_share <= farthest:
             tied.append(index)
     return tied
 

@@ -8,6 +8,7 @@ from gratbench.errors import BadInput
 
 LARGEST_NUMBER = 10**9
 _WITH_THOUSANDS_COMMAS = re.compile(r"\d{1,3}(,\d{3})+")  # such as 4,096, which is how we print counts
+_PERCENTAGE_WITHOUT_SIGN = re.compile(r"[1-9]\d(\.\d+)?|100")
 
 
 def count(option: str, value: object, most: int = LARGEST_NUMBER) -> int | None:
@@ -39,6 +40,8 @@ def number(option: str, value: object, most: int = LARGEST_NUMBER, whole: bool =
 def share(option: str, value: object) -> float | None:
     """Checks a share, which is typed as 0.95 or as 95%."""
     text = str(value).strip()
+    if _PERCENTAGE_WITHOUT_SIGN.fullmatch(text):
+        raise _refused(option, f"must be at most 1, or a percentage such as {text}%, not {text}")
     if not text.endswith("%"):
         return number(option, value, most=1)
     percent = number(option, text.removesuffix("%"), most=100)

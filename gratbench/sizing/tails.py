@@ -14,7 +14,8 @@ from gratbench.sizing.predict import LARGEST_ERROR, Predicted, Prediction, Setup
 from gratbench.sizing.scheduler import SimulatedRun, Traffic
 from gratbench.sizing.step import Errors, Pace
 
-# A tail is predicted less well than a mean, as it also holds the host's hiccups.
+# A tail is predicted less well than a mean, as it also holds the host's hiccups. Those only add time, so only
+# the top of a range is widened by this factor.
 _TAIL_ERROR_FACTOR = 1.5
 # Users with replies of one length take even turns, so their prompts never meet. Real replies differ in
 # length. The top of a closed loop's range comes from so many requests, with replies that vary by this share.
@@ -37,19 +38,25 @@ def predict_tails(
     if not traffic.rate:
         slow = Pace(1 + prediction.errors.tpot / 2)
         runs.append(simulate(setup, _with_uneven_replies(traffic), pace=slow))
-    errors = Errors(*(min(LARGEST_ERROR, _TAIL_ERROR_FACTOR * error) for error in prediction.errors))
+    below = prediction.errors
+    above = Errors(*(min(LARGEST_ERROR, _TAIL_ERROR_FACTOR * error) for error in below))
 
     tpot = None
     if mean := prediction.mean_tpot_ms:
-        tpot = around([_quantile(_tpots(run), share) for run in runs], errors.tpot, least=mean.low)
+        tpots = [_quantile(_tpots(run), share) for run in runs]
+        tpot = _tail(tpots, below.tpot, above.tpot, least=mean.low)
     attained = [attainment_of(run, limits) for run in runs]
-    at_the_top = attainment_of(runs[0], limits, ttft_factor=1 + errors.ttft, tpot_factor=1 + errors.tpot)
-    at_the_bottom = attainment_of(runs[0], limits, ttft_factor=1 - errors.ttft, tpot_factor=1 - errors.tpot)
+    at_the_top = attainment_of(runs[0], limits, ttft_factor=1 + above.ttft, tpot_factor=1 + above.tpot)
+    at_the_bottom = attainment_of(runs[0], limits, ttft_factor=1 - below.ttft, tpot_factor=1 - below.tpot)
     return Tails(
-        ttft_ms=around([_quantile(run.ttfts_ms, share) for run in runs], errors.ttft),
+        ttft_ms=_tail([_quantile(run.ttfts_ms, share) for run in runs], below.ttft, above.ttft),
         tpot_ms=tpot,
         attainment=Predicted(attained[0], low=min(*attained, at_the_top), high=max(*attained, at_the_bottom)),
     )
+
+
+def _tail(values: Sequence[float], error_below: float, error_above: float, least: float = 0) -> Predicted:
+    return replace(around(values, error_above), low=around(values, error_below, least).low)
 
 
 def _with_uneven_replies(traffic: Traffic) -> Traffic:

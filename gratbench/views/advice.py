@@ -122,7 +122,7 @@ def _question(advice: Advice) -> str:
     if advice.link:
         cards += f" over {advice.link}"
     shared = f" ({load.shared_prefix_len:,} of them shared)" if load.shared_prefix_len else ""
-    question = f"{cards}: {pace}, {load.input_len:,} tokens in{shared} and {load.output_len:,} out"
+    question = f"{cards}: {pace}, {counted(load.input_len, 'token')} in{shared} and {load.output_len:,} out"
     for key, limit in advice.limits.items():
         latency = key.removesuffix("_ms").upper()
         question += f", {latency if load.attainment else f'mean {latency}'} up to {limit:,g} ms"

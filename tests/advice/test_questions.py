@@ -42,6 +42,20 @@ def test_an_attainment_puts_the_limit_on_the_slow_requests():
     assert "serving.slo.attainment=0.95" in on_the_tail.verify
 
 
+def test_a_limit_that_the_mean_surely_misses_is_missed_by_the_slow_requests_too():
+    limit = only(concurrency=1).mean_ttft_ms.low - 10
+    on_the_tail = only(concurrency=1, ttft_ms=limit, attainment="95%")
+    assert on_the_tail.verdict == "no"
+    assert on_the_tail.attainment.high == 0
+
+
+def test_a_candidate_that_surely_fails_does_not_come_as_near_as_one_that_may_pass():
+    load = {"shared_prefix_len": "2k", "output_len": 512, "concurrency": None, "rate": 0.5}
+    advice = ask("qwen3-32b", **load, precision=None, kv_precision=None, ttft_ms=1500, attainment=0.95)
+    assert any(candidate.fits and candidate.verdict == "no" for candidate in advice.candidates)
+    assert {advice.candidates[index].verdict for index in (advice.nearest, *advice.tied)} == {"maybe"}
+
+
 def test_a_rate_that_is_surely_carried_gives_about_the_offered_throughput():
     assert only(**AT_A_RATE).output_throughput.low >= 0.9 * 0.4 * 128 - 1e-6
 
@@ -93,7 +107,7 @@ def test_the_bare_name_of_a_card_in_two_sizes_is_explained():
     [
         ({"shared_prefix_len": "8k"}, "must be below 8,192"),
         ({"attainment": 0.95}, "give --ttft-ms or --tpot-ms"),
-        ({"attainment": 95, "ttft_ms": 500}, "--attainment"),
+        ({"attainment": 95, "ttft_ms": 500}, "--attainment: .*such as 95%"),
         ({"memory_gib": 0}, "--memory-gib"),
         ({"gpu": "new", "memory_gib": 24}, "--bandwidth-gbps"),
     ],
