@@ -59,7 +59,8 @@ class StreamSpeed:
     kv_precision: str
     layout: Layout
     ceiling_tok_s: float  # if a step only read the weights and every stream's cache
-    predicted_tok_s: Predicted | None  # for vLLM's formats on a card of the catalogue
+    predicted_tok_s: Predicted | None
+    reason: str | None = None  # why there is no prediction
 
 
 @dataclass(frozen=True)
@@ -159,8 +160,10 @@ def stream_speed(
     ceiling = decode_ceiling_tok_s(layout.decode_bytes(arch, row.precision, batch) + cache, device.gbps)
     speed = StreamSpeed(row.precision, row.kv_precision, layout, ceiling, predicted_tok_s=None)
     gpu = device.gpu()
-    if gpu is None or is_gguf(arch, row.precision) or row.precision in _UNPREDICTED_PRECISIONS:
-        return speed
+    if gpu is None:
+        return replace(speed, reason="a speed is predicted only on a card of the catalogue")
+    if is_gguf(arch, row.precision) or row.precision in _UNPREDICTED_PRECISIONS:
+        return replace(speed, reason="no speed is predicted for GGUF, bitsandbytes or FP32")
 
     setup = Setup(arch, gpu, row.precision, row.kv_precision, layout=layout)
     lucks = (0, -1, 1) if setup.rests_on_luck else (0,)

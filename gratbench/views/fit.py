@@ -79,8 +79,7 @@ def _summary_table(answer: Fit) -> Table:
         rows["Overhead"] += " on each card"
     ceiling, predicted = _speeds(answer, row=answer)  # a Fit is also the row of the chosen precision
     if ceiling:
-        prediction = f", predicted {predicted}" if predicted else ""
-        rows["At this load"] = f"at most {ceiling} tok/s per stream{prediction}"
+        rows["At this load"] = f"at most {ceiling} tok/s per stream, predicted {predicted}"
     if data := answer.dataset:
         rows["Dataset"] = (
             f"{data['rows']:,} rows, {data['tokens']:,} tokens; {data['rows_cut']:,} rows are cut"
@@ -102,7 +101,7 @@ def _cards(device: Device) -> str:
 
 
 def _speeds(answer: Fit, row: ServingFit) -> tuple[str, str]:
-    """Returns the row's ceiling and its prediction. A figure that is missing is an empty string."""
+    """Returns the row's ceiling and its prediction. Both are empty if the row has no speed."""
     for speed in answer.speeds:
         if (speed.precision, speed.kv_precision, speed.layout) == (
             row.precision,
@@ -110,7 +109,7 @@ def _speeds(answer: Fit, row: ServingFit) -> tuple[str, str]:
             row.layout,
         ):
             figure = speed.predicted_tok_s
-            predicted = span(figure.low, figure.high) if figure else ""
+            predicted = span(figure.low, figure.high) if figure else UNKNOWN
             return _rate(speed.ceiling_tok_s, decimals=1), predicted
     return "", ""
 
@@ -197,7 +196,9 @@ def _duration(seconds: Predicted | None, shortest: float) -> str:
 
 def _notes(answer: Fit) -> list[str]:
     """Returns the reason for each "?" in the tables, and what the user can do to fill it in."""
-    reasons = [*answer.unknown.values(), *(row.reason for row in answer.training if row.reason)]
+    reasons = list(answer.unknown.values())
+    reasons += [speed.reason for speed in answer.speeds if speed.reason]
+    reasons += [row.reason for row in answer.training if row.reason]
     notes = [f"{UNKNOWN} {reason}" for reason in dict.fromkeys(reasons)]
     if answer.device.memory_bytes is None or answer.device.gbps is None:
         notes.append("Name a card with --gpu, or give --memory-gib and --bandwidth-gbps.")

@@ -101,6 +101,12 @@ def test_the_given_memory_chooses_among_two_sizes(ask):
     assert ask("qwen3-4b", "--gpu", "a100", "--memory-gib", "40")["device"]["gbps"] == 1555
 
 
+def test_a_speed_that_is_not_predicted_has_a_reason(cli):
+    shown = cli("fit", "qwen3-8b", "--memory-gib=24", "--bandwidth-gbps=900").out
+    assert "tok/s per stream, predicted ?" in shown
+    assert "? a speed is predicted only on a card of the catalogue" in shown
+
+
 def test_a_card_outside_the_catalogue(ask):
     answer = ask("qwen3-8b", "--gpu", "A40", "--memory-gib", "44.5")
     assert answer["fits"] is True
