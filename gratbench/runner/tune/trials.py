@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 from gratbench.config import Config
@@ -78,8 +79,11 @@ class SweepBench:
 
     @property
     def _own_trial_in_search(self) -> TrialEntry:
-        """Returns the last such trial. An earlier one may have been invalid, or have had other arrivals."""
-        return [entry for entry in self.entries if entry.phase == "search" and not entry.settings][-1]
+        """Returns the last trial before the first candidate's.
+
+        An earlier one may have been invalid, or have had other arrivals. A later one may have failed.
+        """
+        return list(takewhile(lambda entry: not entry.settings, self.entries))[-1]
 
     @property
     def _is_replaying(self) -> bool:
