@@ -8,6 +8,7 @@ unless the load has an attainment: then that share of the requests must meet the
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Literal, NamedTuple
 
 from gratbench.advice.deployment import Deployment, Load
@@ -198,6 +199,7 @@ def tried_four_bits(candidates: Sequence[Proposal]) -> bool:
 def most_users(deployment: Deployment, load: Load, limits: Mapping[str, float]) -> int:
     """Returns how many users at once would meet the limits, on a deployment that carries this load."""
 
+    @cache  # the bisection and the checks below it ask about some of the same counts
     def fails(users: int) -> bool:
         return not propose(deployment, replace(load, concurrency=users, rate=None), limits).meets
 
