@@ -85,20 +85,20 @@ def closed_loop(streams: int, prompt: int, reply: int) -> Load:
 @cache
 def models() -> dict[str, Model]:
     first_loads = [
-        closed_loop(1, prompt=2500, reply=96),
-        closed_loop(3, prompt=160, reply=128),
-        closed_loop(8, prompt=1600, reply=112),
-        closed_loop(20, prompt=800, reply=128),
-        closed_loop(48, prompt=280, reply=112),
-        closed_loop(128, prompt=110, reply=128),
+        closed_loop(1, prompt=1100, reply=112),
+        closed_loop(4, prompt=2200, reply=96),
+        closed_loop(12, prompt=450, reply=128),
+        closed_loop(24, prompt=1150, reply=96),
+        closed_loop(60, prompt=320, reply=128),
+        closed_loop(128, prompt=170, reply=112),
     ]
     second_loads = [
-        closed_loop(1, prompt=320, reply=112),
-        closed_loop(2, prompt=3500, reply=96),
-        closed_loop(5, prompt=900, reply=80),
-        closed_loop(16, prompt=1300, reply=96),
-        closed_loop(56, prompt=240, reply=96),
-        closed_loop(128, prompt=100, reply=96),
+        closed_loop(1, prompt=3000, reply=80),
+        closed_loop(3, prompt=260, reply=112),
+        closed_loop(7, prompt=1800, reply=96),
+        closed_loop(18, prompt=700, reply=112),
+        closed_loop(44, prompt=380, reply=96),
+        closed_loop(128, prompt=140, reply=88),
     ]
     in_awq = {"dtype": "float16", "quantization_config": AWQ}
     in_bf16 = {"dtype": "bfloat16"}

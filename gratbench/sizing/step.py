@@ -44,10 +44,10 @@ _LAYER_KERNELS = 14
 _QUANTIZING_KERNELS = 4  # a layer has this many more if it quantizes its activations
 # A layer of experts costs the host as much as this many more launches, as Triton launches its kernels from
 # Python. Their time on the card is the Kernel's `start_us`.
-_ROUTING_KERNELS = 15
+_ROUTING_KERNELS = 20
 # vLLM runs a shared expert inside the routed experts' operator, where torch.compile does not reach. So it is
 # launched module by module from Python, which costs as much as this many launches.
-_SHARED_EXPERT_KERNELS = 18
+_SHARED_EXPERT_KERNELS = 20
 # This many of a layer's kernels are attention's, which run in a CUDA graph only in a step without prompts.
 _ATTENTION_KERNELS = 5
 _MOST_GRAPH_TOKENS = 512  # a larger step has no CUDA graph

@@ -161,11 +161,23 @@ def test_the_capacity_keeps_each_step_within_a_budget_that_has_a_cuda_graph(prom
     assert prediction.capacity_rate.value == pytest.approx(completed, rel=0.05)
 
 
-def test_the_capacity_counts_the_steps_in_which_prompts_meet_and_lose_the_cuda_graph():
-    setup = Setup(read_model("qwen3-30b-a3b").arch, catalogued_gpu(find_card("h100")))
+def capacity_and_completed_rate(setup):
+    """Returns the predicted capacity, and what a simulated overload completes without its start and end."""
     short, long = (simulate(setup, traffic(128, 512, requests, rate=1000)) for requests in (1500, 3000))
-    completed = 1500 / (long.duration_s - short.duration_s)  # without the run's start and end
-    assert predict(setup, steady(128, 512, rate=1)).capacity_rate.value < 1.3 * completed
+    completed = 1500 / (long.duration_s - short.duration_s)
+    return predict(setup, steady(128, 512, rate=1)).capacity_rate, completed
+
+
+def test_the_capacity_of_a_mixture_is_what_it_completes_while_its_cache_has_room():
+    roomy = Setup(read_model("qwen3-30b-a3b").arch, catalogued_gpu(find_card("h200")))
+    capacity, completed = capacity_and_completed_rate(roomy)
+    assert capacity.value == pytest.approx(completed, rel=0.15)
+
+
+def test_the_range_of_the_capacity_covers_a_full_cache_whose_prompts_meet_and_lose_the_cuda_graph():
+    cramped = Setup(read_model("qwen3-30b-a3b").arch, catalogued_gpu(find_card("h100")))
+    capacity, completed = capacity_and_completed_rate(cramped)
+    assert capacity.low < completed < capacity.high
 
 
 @pytest.mark.parametrize(("prompt", "reply"), [(64, 4), (600, 16)])
