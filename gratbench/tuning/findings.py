@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from statistics import fmean
+from statistics import fmean, geometric_mean
 
 from gratbench.formatting import counted, number
 from gratbench.metrics import Unknown
 from gratbench.tuning.answer import Gain, Worth
-from gratbench.tuning.belief import Belief
+from gratbench.tuning.belief import Belief, Observation
 from gratbench.tuning.bench import Reading
 from gratbench.tuning.drift import Drift, measured_drift
 from gratbench.tuning.goal import Goal
@@ -52,10 +52,16 @@ def most_missed(outcome: Outcome, goal: Goal) -> float | Unknown:
     drift = measured_drift(exact_figures(outcome.trials))
     if drift is None:
         return _UNKNOWN_DRIFT
-    bounds = {candidate: _bound(search, candidate, own_figures, drift) for candidate in search.usable}
+    # The ceiling is exact, but the figure of the user's settings may lie below its mean.
+    own_margin = drift.deviations * drift.size / math.sqrt(len(own_figures))
+    bound_of_any = (1 + most_possible) * math.exp(own_margin) - 1
+    bounds = {
+        candidate: min(_bound(search, candidate, own_figures, drift), bound_of_any)
+        for candidate in search.usable
+    }
     if proof and proof.judgement:
         bounds[proof.candidate] = gain_of(proof).high or 0
-    return min(max(0.0, *bounds.values()), most_possible)
+    return max(0.0, *bounds.values())
 
 
 def _own_readings(outcome: Outcome) -> list[Reading]:
@@ -85,10 +91,10 @@ def worth_of_values(outcome: Outcome) -> Iterator[Worth]:
     """Yields each value's estimated worth, with the other settings as in the search's best candidate."""
     search = outcome.search
     best = outcome.winner or search.leader()
-    measured = exact_figures(outcome.trials)
+    measured = _figures_under_the_searchs_arrivals(outcome)
     # The doubted belief, as the other would show an effect that it cannot see as almost exactly 0.
     belief = Belief(search.space, measured).doubted(noise_too=False) if measured else None
-    drift = measured_drift(measured)
+    drift = measured_drift(exact_figures(outcome.trials))
     for setting in search.space.settings:
         with_figures = {setting.value_in(observation.candidate) for observation in measured}
         for value in setting.others:
@@ -99,6 +105,26 @@ def worth_of_values(outcome: Outcome) -> Iterator[Worth]:
                 yield _estimated(worth, belief, drift, before, after)
             else:
                 yield replace(worth, reason=_why_unknown(search, setting, value))
+
+
+def _figures_under_the_searchs_arrivals(outcome: Outcome) -> list[Observation]:
+    """Returns the trials' figures, with each pair that had its own arrivals scaled to those of the search.
+
+    Otherwise, hard arrivals in the search would count against every value that ran only there.
+    """
+    proof = outcome.result
+    if not isinstance(proof, Proof) or not any(pair.own.rests_on_arrivals for pair in proof.pairs):
+        return exact_figures(outcome.trials)
+    figures = exact_figures(outcome.search.trials)
+    sides = (OWN, proof.candidate)
+    in_search = [outcome.search.figure_of(side) or 0 for side in sides]
+    for pair in proof.pairs:
+        in_pair = [pair.own.figure or 0, pair.candidate.figure or 0]
+        if not all(in_search) or not all(in_pair):
+            continue  # a figure of 0 gives no scale
+        scale = geometric_mean(in_search) / geometric_mean(in_pair)
+        figures += [Observation(side, scale * figure) for side, figure in zip(sides, in_pair, strict=True)]
+    return figures
 
 
 def _estimated(

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from statistics import fmean
 
 import pytest
 from simulated_engines import START_S, Engine, SimulatedBench, engine_with_gain, idle_engine
@@ -12,6 +11,7 @@ from gratbench.tuning import findings
 from gratbench.tuning.bench import Reading
 from gratbench.tuning.goal import Goal
 from gratbench.tuning.procedure import Budget, Outcome, tune
+from gratbench.tuning.proof import Pair, Proof
 from gratbench.tuning.search import Search, Trial
 from gratbench.tuning.space import OWN, Change, Setting, Space
 
@@ -326,10 +326,35 @@ def test_a_level_pair_does_not_hide_that_a_candidate_was_ahead():
     assert "was ahead in 2 of 3 fresh pairs, and behind in none" in summary
 
 
-def test_no_more_goodput_could_have_been_missed_than_the_rate_offers():
+def goodput_of(figure):
+    return Reading(START_S, figure, figure, attainment=figure / GOODPUT.rate, rests_on_arrivals=True)
+
+
+def test_no_more_goodput_could_have_been_missed_than_the_rate_offers_over_a_low_estimate_of_your_own():
+    search = Search(Space((IDLE,)), rules_out=lambda _: False)
+    search.add(Trial(OWN, goodput_of(1.9)))
+    search.add(Trial(changes(idle="on"), goodput_of(2)))
+    outcome = Outcome(search, "out_of_time", START_S, repeats=[goodput_of(1.9)] * 3)
+    lowest_own = 1.9 / math.exp(2.3534 * 0.02 / math.sqrt(4))  # Student's t, and the least drift
+    assert findings.most_missed(outcome, GOODPUT) == pytest.approx(GOODPUT.rate / lowest_own - 1, abs=1e-4)
+
+
+def test_the_most_that_could_have_been_missed_is_not_below_the_top_of_the_pairs_interval():
     outcome = proved_with(own=[0.5, 1.2, 0.9], candidate=[1.8, 1.7, 1.9])
-    own = fmean(trial.reading.figure for trial in outcome.trials if trial.candidate == OWN)
-    assert own * (1 + findings.most_missed(outcome, GOODPUT)) == pytest.approx(GOODPUT.rate)
+    assert findings.most_missed(outcome, GOODPUT) == findings.gain_of(outcome.result).high
+
+
+@pytest.mark.parametrize("luck", [0.6, 1.6])
+def test_the_luck_of_the_searchs_arrivals_is_not_taken_for_the_worth_of_a_value(luck):
+    winner = changes(slots="2")
+    search = Search(Space((SLOTS, IDLE)), rules_out=lambda _: False)
+    for candidate, figure in ((OWN, 0.5), (winner, 1), (winner | changes(idle="on"), 1)):
+        search.add(Trial(candidate, goodput_of(luck * figure)))
+    pairs = [Pair(goodput_of(0.5), goodput_of(1))] * 4
+    outcome = Outcome(search, Proof(winner, pairs, "faster"), START_S)
+    worths = {worth.value: worth.change for worth in findings.worth_of_values(outcome)}
+    assert worths["on"] == pytest.approx(0, abs=0.02)
+    assert worths["2"] == pytest.approx(1, abs=0.05)
 
 
 def test_a_slow_candidate_that_does_not_settle_does_not_end_the_search():
