@@ -274,9 +274,16 @@ def print_points(pairs: list[tuple[Point, PinnedPoint]]) -> None:
         )
 
 
-def print_present_ranges(pairs: list[tuple[Point, PinnedPoint]]) -> None:
-    shares = [f"{NAMES[figure]} {scores(pairs, 'ours', figure).inside_share:.0%}" for figure in FIGURES]
-    print(f"In the ranges of the present predictor: {', '.join(shares)}.")
+def share_in_narrow_ranges(pairs: list[tuple[Point, PinnedPoint]], figure: str) -> float:
+    """Returns the share of the points that lie in their ranges, once those are cut to the target's width."""
+    inside = 0
+    for point, measured in pairs:
+        predicted = point["ours"][figure]
+        real = measured.mean(figure)
+        is_near = abs(real / predicted["value"] - 1) <= WIDEST_RANGE
+        if is_near and predicted["low"] <= real <= predicted["high"]:
+            inside += 1
+    return inside / len(pairs)
 
 
 def print_host_factor(pairs: list[tuple[Point, PinnedPoint]]) -> None:
@@ -301,8 +308,7 @@ def errors_on_host(samples: list[MeasuredPoint], factor: float) -> Any:
     return np.abs(np.expm1(np.concatenate(rows)))
 
 
-def table(points: list[Point], present: list[Point], folder: Path) -> bool:
-    """`points` are the committed predictions, and `present` are those of the predictor as it is."""
+def table(points: list[Point], folder: Path) -> bool:
     pairs = steady_pairs(points, folder)
     if not pairs:
         sys.exit(f"{folder} has no steady point")
@@ -311,18 +317,19 @@ def table(points: list[Point], present: list[Point], folder: Path) -> bool:
         f"\nEach cell: measured (the prediction's error). {len(pairs)} of {len(points)} points are steady.\n"
     )
 
-    print("| | Median error | Target | In its range | Widest range |\n|---|---|---|---|---|")
+    print("| | Median error | Target | In its range | Widest range | In its range, cut to ±25% |")
+    print("|---|---|---|---|---|---|")
     met = len(pairs) >= FEWEST_POINTS
     for figure in FIGURES:
         score = scores(pairs, "ours", figure)
         print(
             f"| {NAMES[figure]} | {score.median_error:.1%} | {TARGETS[figure]:.0%} "
-            f"| {score.inside_share:.0%} | ±{score.widest_range:.0%} |"
+            f"| {score.inside_share:.0%} | {score.widest_range:.0%} "
+            f"| {share_in_narrow_ranges(pairs, figure):.0%} |"
         )
         has_good_ranges = score.inside_share >= LEAST_INSIDE_SHARE and score.widest_range <= WIDEST_RANGE
         met = met and has_good_ranges and score.median_error <= TARGETS[figure]
     print("\nEvery target is met.\n" if met else "\nA target is MISSED.\n")
-    print_present_ranges(steady_pairs(present, folder))
     print_host_factor(pairs)
     return met
 
@@ -351,13 +358,12 @@ def main() -> bool:
         args.file.write_text(f"[\n{rows}\n]\n")
         return True
     points = json.loads(args.file.read_text())
-    present = predictions()
-    if points != present:
+    if points != predictions():
         print("The predictor has changed since these predictions were written.\n", flush=True)
     folder = args.folder.resolve()
     if args.action == "measure":
         measure(card_to_measure(args.gpu), args.vllm, folder, args.overrides)
-    return table(points, present, folder)
+    return table(points, folder)
 
 
 if __name__ == "__main__":
