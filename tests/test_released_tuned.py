@@ -31,7 +31,7 @@ def test_trials_that_reach_mlflow_later_get_no_prefix(tmp_path, store_here):
     sweep = api.load(shutil.copytree(RELEASE / "tuning", tmp_path / "sweep"))
     view = MlflowView("trials", sweep, pytest.fail)
     view.finish()
-    client = MlflowClient("sqlite:///mlflow.db")
+    client = MlflowClient(f"sqlite:///{store_here}")
     runs = client.search_runs([client.get_run(view.run_id).info.experiment_id], "tags.stage != 'sweep'")
     assert sorted(run.info.run_name for run in runs) == sorted(record.full_name for record in sweep.records)
 
