@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from statistics import fmean, geometric_mean
+from statistics import fmean
 
 from gratbench.formatting import counted, number
 from gratbench.metrics import Unknown
@@ -55,6 +55,8 @@ def most_missed(outcome: Outcome, goal: Goal) -> float | Unknown:
     # The ceiling is exact, but the figure of the user's settings may lie below its mean.
     own_margin = drift.deviations * drift.size / math.sqrt(len(own_figures))
     bound_of_any = (1 + most_possible) * math.exp(own_margin) - 1
+    if proof and _has_other_arrivals(proof):  # only the search's trials had the same arrivals
+        own_figures = [figure for candidate, figure in exact_figures(search.trials) if candidate == OWN]
     bounds = {
         candidate: min(_bound(search, candidate, own_figures, drift), bound_of_any)
         for candidate in search.usable
@@ -91,7 +93,7 @@ def worth_of_values(outcome: Outcome) -> Iterator[Worth]:
     """Yields each value's estimated worth, with the other settings as in the search's best candidate."""
     search = outcome.search
     best = outcome.winner or search.leader()
-    measured = _figures_under_the_searchs_arrivals(outcome)
+    measured = _comparable_figures(outcome)
     # The doubted belief, as the other would show an effect that it cannot see as almost exactly 0.
     belief = Belief(search.space, measured).doubted(noise_too=False) if measured else None
     drift = measured_drift(exact_figures(outcome.trials))
@@ -107,24 +109,25 @@ def worth_of_values(outcome: Outcome) -> Iterator[Worth]:
                 yield replace(worth, reason=_why_unknown(search, setting, value))
 
 
-def _figures_under_the_searchs_arrivals(outcome: Outcome) -> list[Observation]:
-    """Returns the trials' figures, with each pair that had its own arrivals scaled to those of the search.
+def _comparable_figures(outcome: Outcome) -> list[Observation]:
+    """Returns the trials' figures, without the luck of the pairs' own arrivals.
 
-    Otherwise, hard arrivals in the search would count against every value that ran only there.
+    Otherwise, hard arrivals in the search would count against every value that ran only there. So such a pair
+    says only how the user's settings stand to the candidate's figure in the search.
     """
     proof = outcome.result
-    if not isinstance(proof, Proof) or not any(pair.own.rests_on_arrivals for pair in proof.pairs):
+    if not isinstance(proof, Proof) or not _has_other_arrivals(proof):
         return exact_figures(outcome.trials)
     figures = exact_figures(outcome.search.trials)
-    sides = (OWN, proof.candidate)
-    in_search = [outcome.search.figure_of(side) or 0 for side in sides]
+    in_search = outcome.search.figure_of(proof.candidate)
     for pair in proof.pairs:
-        in_pair = [pair.own.figure or 0, pair.candidate.figure or 0]
-        if not all(in_search) or not all(in_pair):
-            continue  # a figure of 0 gives no scale
-        scale = geometric_mean(in_search) / geometric_mean(in_pair)
-        figures += [Observation(side, scale * figure) for side, figure in zip(sides, in_pair, strict=True)]
+        if in_search and pair.own.figure and pair.candidate.figure:
+            figures.append(Observation(OWN, in_search * pair.own.figure / pair.candidate.figure))
     return figures
+
+
+def _has_other_arrivals(proof: Proof) -> bool:
+    return any(pair.own.rests_on_arrivals for pair in proof.pairs)
 
 
 def _estimated(

@@ -344,17 +344,35 @@ def test_the_most_that_could_have_been_missed_is_not_below_the_top_of_the_pairs_
     assert findings.most_missed(outcome, GOODPUT) == findings.gain_of(outcome.result).high
 
 
+def with_other_arrivals_in_pairs(own, leader, with_idle, pairs):
+    """Returns a tuning with these goodputs in its search, whose leader then had these pairs."""
+    leading = changes(slots="2")
+    search = Search(Space((SLOTS, IDLE)), rules_out=lambda _: False)
+    for candidate, figure in ((OWN, own), (leading, leader), (leading | changes(idle="on"), with_idle)):
+        search.add(Trial(candidate, replace(goodput_of(figure), score=figure + 0.5)))
+    measured = [Pair(goodput_of(before), goodput_of(after)) for before, after in pairs]
+    return Outcome(search, Proof(leading, measured, "not_shown"), START_S)
+
+
+def worths_of(outcome):
+    return {worth.value: worth.change for worth in findings.worth_of_values(outcome)}
+
+
 @pytest.mark.parametrize("luck", [0.6, 1.6])
 def test_the_luck_of_the_searchs_arrivals_is_not_taken_for_the_worth_of_a_value(luck):
-    winner = changes(slots="2")
-    search = Search(Space((SLOTS, IDLE)), rules_out=lambda _: False)
-    for candidate, figure in ((OWN, 0.5), (winner, 1), (winner | changes(idle="on"), 1)):
-        search.add(Trial(candidate, goodput_of(luck * figure)))
-    pairs = [Pair(goodput_of(0.5), goodput_of(1))] * 4
-    outcome = Outcome(search, Proof(winner, pairs, "faster"), START_S)
-    worths = {worth.value: worth.change for worth in findings.worth_of_values(outcome)}
+    worths = worths_of(with_other_arrivals_in_pairs(0.7 * luck, luck, luck, pairs=[(0.5, 1)] * 4))
     assert worths["on"] == pytest.approx(0, abs=0.02)
-    assert worths["2"] == pytest.approx(1, abs=0.05)
+    assert 0.7 < worths["2"] < 1  # the search saw a gain of 43%, and the four pairs one of 100%
+
+
+def test_the_pairs_give_a_worth_where_the_users_settings_had_no_goodput_in_the_search():
+    worths = worths_of(with_other_arrivals_in_pairs(0, 1.2, 1.2, pairs=[(1, 2), (0, 1.9), (0.9, 1.8)]))
+    assert worths["2"] == pytest.approx(1, abs=0.1)
+
+
+def test_a_candidate_without_pairs_is_held_against_your_settings_under_the_same_arrivals():
+    outcome = with_other_arrivals_in_pairs(0.9, 1, 1, pairs=[(1.1, 1.1)] * 6)
+    assert findings.most_missed(outcome, GOODPUT) > 1 / 0.9 * 1.1 - 1
 
 
 def test_a_slow_candidate_that_does_not_settle_does_not_end_the_search():

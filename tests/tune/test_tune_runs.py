@@ -79,8 +79,15 @@ def test_settings_that_hold_the_rate_are_kept_and_land_in_mlflow(cli, tunable, s
     assert [record.config["seed"] for record in api.load("tuning").records] == [0, 1, 2]
     assert "The busy spells of the arrivals lasted at most 0.3 s" in " ".join(answer["notes"])
     assert yaml.safe_load(Path(answer["experiment"]).read_text())["repeats"] == 3
-    parent = MlflowClient("sqlite:///mlflow.db").get_run(api.load("tuning").mlflow_run)
+    parent = MlflowClient(f"sqlite:///{store_here}").get_run(api.load("tuning").mlflow_run)
     assert "Keep your settings" in parent.data.tags["mlflow.note.content"]
+
+
+def test_kept_settings_are_said_to_miss_the_limits_at_a_rate(cli, tunable):
+    load = ["serving.rate=20", "serving.output_len=8", "serving.slo.tpot_ms=30"]
+    run = cli("tune", *tunable, *NO_VIEWS, *load, "--flag", "pace=dies")
+    assert "Keep your settings" in run.out
+    assert "Your settings do not hold your limits at this rate" in run.out
 
 
 def test_at_a_rate_a_candidate_gets_less_time_to_settle_and_each_pair_new_arrivals(cli, tunable, monkeypatch):

@@ -1,7 +1,7 @@
 """Puts the answer together: the gain, the command to paste, and the experiment file that repeats it."""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from statistics import fmean
@@ -19,6 +19,7 @@ from gratbench.redact import redact
 from gratbench.results import Results
 from gratbench.runner.compose import compose_jobs
 from gratbench.runner.plan import make_plan
+from gratbench.runner.tune import notes
 from gratbench.runner.tune.edits import CHECKPOINTS, differences, keys_of, overrides_between
 from gratbench.runner.tune.search_plan import SearchPlan, job_of
 from gratbench.runner.tune.trials import SweepBench
@@ -26,7 +27,6 @@ from gratbench.stages.on_engine import OnEngine
 from gratbench.training.tunables import trainer_arguments
 from gratbench.tuning import findings
 from gratbench.tuning.answer import Lossless, TrialEntry, Tuning
-from gratbench.tuning.goal import Goal
 from gratbench.tuning.procedure import Outcome
 from gratbench.tuning.proof import Proof
 from gratbench.tuning.space import OWN, Candidate
@@ -65,23 +65,26 @@ def answer(
         experiment=str(experiment),
         before=_means(own_records, search.goal.metric),
         notes=[
-            *_notes(outcome, bench.entries),
-            *_load_notes(config, search.goal, own_records[0]),
-            *_replica_notes(config),
+            *notes.about_the_search(outcome, bench.entries),
+            *notes.about_untried_values(outcome.search, bench.left_out),
+            *notes.about_the_load(config, search.goal, own_records[0]),
+            *notes.about_replicas(config),
         ],
         warnings=_warnings(search.settings_of(winner), bench),
         worth=list(findings.worth_of_values(outcome)),
     )
+    after = _means([bench.record_of(entry) for entry in pairs if entry.settings], search.goal.metric)
     if proof and proof.is_promising:
         keys = shlex.join(overrides_between(own, search.config_of(own, proof.candidate)))
-        kept = replace(kept, notes=[f"To try that candidate yourself, add {keys}", *kept.notes])
+        kept = replace(kept, notes=[*notes.about_an_unproved_candidate(keys, after), *kept.notes])
     if proof is None or not proof.is_won:
+        missed_limits = notes.about_missed_limits("Your settings", kept.before, search.goal)
+        kept = replace(kept, notes=[*missed_limits, *kept.notes])
         next_command = _sustainable_rate_command(sweep) if _holds_its_rate(outcome, search) else None
         missed = findings.most_missed(outcome, search.goal)
         if isinstance(missed, Unknown):
             return replace(kept, most_missed_reason=missed.reason, next_command=next_command)
         return replace(kept, most_missed=missed, next_command=next_command)
-    after = _means([bench.record_of(entry) for entry in pairs if entry.settings], search.goal.metric)
     return replace(
         kept,
         verdict="improved",
@@ -89,7 +92,7 @@ def answer(
         settings=search.settings_of(winner),
         overrides=overrides_between(own, config),
         after=after,
-        notes=[*_still_missing(after, search.goal), *kept.notes],
+        notes=[*notes.about_missed_limits("The tuned settings still", after, search.goal), *kept.notes],
         fidelity=_loss(winner, bench, search),
         lossless=_best_lossless(outcome, search, own),
     )
@@ -153,52 +156,6 @@ def _best_lossless(outcome: Outcome, search: SearchPlan, own: Config) -> Lossles
     return Lossless(search.settings_of(best), overrides, value or None)
 
 
-def _notes(outcome: Outcome, entries: list[TrialEntry]) -> Iterator[str]:
-    search = outcome.search
-    for setting in search.space.settings:
-        value = setting.value_in(outcome.winner)
-        if setting.note and value != setting.own:
-            yield f"{setting.name}={value}: {setting.note}"
-    for entry in entries:
-        if entry.phase == "fidelity" and entry.status == "rejected":
-            yield f"{entry.label} is not recommended, as it failed the fidelity gate: {entry.reason}."
-        elif entry.phase == "fidelity" and entry.status != "ok":
-            yield f"The answers of {entry.label} could not be checked: {entry.reason}."
-    leader = search.leader()
-    if isinstance(outcome.result, Proof) and outcome.result.candidate != leader:
-        yield f"{search.space.label(leader)} was ahead in the search, but the time left went to this proof."
-    at_ceiling = any(trial.reading.at_ceiling for trial in search.trials)
-    untried = [
-        f"{one.name}={','.join(values)}" for one in search.space.settings if (values := search.untried(one))
-    ]
-    if untried and not at_ceiling:
-        yield f"Not tried within the budget: {' '.join(untried)}."
-
-
-def _load_notes(config: Config, goal: Goal, own_start: Record) -> Iterator[str]:
-    """Says for which load the answer holds, as the user may have left much of it at its defaults."""
-    prompt = own_start.value("mean_input_len")
-    reply = own_start.value("mean_output_len")
-    if prompt and reply:
-        yield f"The mean request had {prompt:,.0f} tokens in and {reply:,.0f} out."
-    if goal.rate and config.serving.arrival != "constant":
-        yield (
-            f"The busy spells of the arrivals lasted at most {config.serving.duration_s:g} s. Real traffic "
-            "has longer ones, in which more requests miss the limits. If the server is near its capacity, "
-            "raise serving.duration_s."
-        )
-
-
-def _still_missing(after: Mapping[str, float | None], goal: Goal) -> Iterator[str]:
-    """Goodput can improve although too few requests meet the limits."""
-    attainment = after.get("slo_attainment")
-    if goal.rate and attainment is not None and not goal.holds_limits(attainment):
-        yield (
-            f"The tuned settings still do not hold your limits at this rate: {attainment:.1%} of the "
-            f"requests met them, and {goal.attainment:.1%} should."
-        )
-
-
 def _holds_its_rate(outcome: Outcome, search: SearchPlan) -> bool:
     return outcome.result == "at_ceiling" and search.goal.rate is not None and outcome.winner == OWN
 
@@ -221,15 +178,6 @@ def _command(config: Config, folder: Path) -> str | None:
     if not isinstance(engine, LaunchedEngine):
         return None
     return redact(engine.command_to_paste(folder / "engines" / "weights.log"))
-
-
-def _replica_notes(config: Config) -> list[str]:
-    if config.stages == ["training"] or not config.engine.replicas:
-        return []
-    return [
-        f"The command starts the first of {config.engine.replicas} replicas. Give each of the others a port "
-        "of its own, and the next cards in turn, and spread the load over all of them."
-    ]
 
 
 def _experiment_text(config: Config, sweep_id: str) -> str:
