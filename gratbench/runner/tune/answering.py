@@ -74,17 +74,17 @@ def answer(
         worth=list(findings.worth_of_values(outcome)),
     )
     after = _means([bench.record_of(entry) for entry in pairs if entry.settings], search.goal.metric)
-    if proof and proof.is_promising:
-        keys = shlex.join(overrides_between(own, search.config_of(own, proof.candidate)))
-        kept = replace(kept, notes=[*notes.about_an_unproved_candidate(keys, after), *kept.notes])
     if proof is None or not proof.is_won:
-        missed_limits = notes.about_missed_limits("Your settings", kept.before, search.goal)
-        kept = replace(kept, notes=[*missed_limits, *kept.notes])
+        first_notes = list(notes.about_missed_limits("Your settings", kept.before, search.goal))
+        if proof and proof.is_promising:
+            keys = shlex.join(overrides_between(own, search.config_of(own, proof.candidate)))
+            first_notes += notes.about_an_unproved_candidate(keys, after)
         next_command = _sustainable_rate_command(sweep) if _holds_its_rate(outcome, search) else None
+        kept = replace(kept, notes=[*first_notes, *kept.notes], next_command=next_command)
         missed = findings.most_missed(outcome, search.goal)
         if isinstance(missed, Unknown):
-            return replace(kept, most_missed_reason=missed.reason, next_command=next_command)
-        return replace(kept, most_missed=missed, next_command=next_command)
+            return replace(kept, most_missed_reason=missed.reason)
+        return replace(kept, most_missed=missed)
     return replace(
         kept,
         verdict="improved",
